@@ -1,0 +1,1 @@
+"""MineDraft for Triton. This package is internal; docs/compatibility.md lists what is public."""

@@ -1,0 +1,1 @@
+"""Finding models and reading what they need, without loading their weights."""

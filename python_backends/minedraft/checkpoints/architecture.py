@@ -1,0 +1,95 @@
+"""What a model's config says about its attention, and whether we can serve it exactly."""
+
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from minedraft.errors import StartupError
+
+# Config keys that, when set, mean something that paged causal attention does not compute.
+_REFUSED_KEYS = {
+    "is_encoder_decoder": "it is an encoder-decoder model",
+    "add_cross_attention": "it has cross-attention",
+    "use_bidirectional_attention": "its attention is bidirectional",
+    "alibi": "it uses ALiBi position biases",
+    "kv_lora_rank": "it uses latent attention",
+    "num_kv_shared_layers": "its layers share their KV",
+    "attention_chunk_size": "it uses chunked attention",
+    **dict.fromkeys(
+        ("state_size", "mamba_d_state", "ssm_state_size", "linear_conv_kernel_dim", "conv_L_cache", "lru_width"),
+        "it has recurrent layers, whose state cannot be rolled back after a rejected draft",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any  # transformers' own
+    vocab_size: int
+    context: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int, ...]  # for each layer; 0 sees everything
+    dtype: str
+    static_rope_length: int | None  # past this length, RoPE's frequencies depend on the length
+
+
+def refusal(name: str, reason: str) -> StartupError:
+    return StartupError(f"Cannot serve '{name}' exactly: {reason}.")
+
+
+def read_architecture(name: str, folder: Path, overrides: dict[str, Any]) -> Architecture:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **overrides)
+    except Exception as error:  # transformers has many kinds of error for a config it dislikes
+        raise refusal(name, f"transformers cannot read its config ({str(error).strip().splitlines()[0]})") from error
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise refusal(name, f"'{config.model_type}' is not a causal language model")
+    text = config.get_text_config()
+    for key, reason in _REFUSED_KEYS.items():
+        if getattr(text, key, None):
+            raise refusal(name, reason)
+    for key in ("num_attention_heads", "max_position_embeddings"):
+        if not getattr(text, key, None):
+            raise refusal(name, f"its config has no {key}")
+    heads = text.num_attention_heads
+    dtype = str(config.dtype or "float32").removeprefix("torch.")
+    return Architecture(
+        config=config,
+        vocab_size=text.vocab_size,
+        context=text.max_position_embeddings,
+        heads=heads,
+        kv_heads=getattr(text, "num_key_value_heads", None) or (1 if getattr(text, "multi_query", False) else heads),
+        head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        windows=_windows(name, text),
+        dtype=dtype if dtype in ("bfloat16", "float16") else "float32",
+        static_rope_length=_static_rope_length(text),
+    )
+
+
+def _windows(name: str, config: Any) -> tuple[int, ...]:
+    # A key that the family does not declare is one that its model code ignores.
+    declared = inspect.signature(type(config).__init__).parameters
+    window = (config.sliding_window or 0) if "sliding_window" in declared else 0
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return (window,) * int(config.num_hidden_layers)
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise refusal(name, f"it has layers of type '{min(unknown)}'")
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds[: config.num_hidden_layers])
+
+
+def _static_rope_length(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    lengths = []
+    for part in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if part.get("rope_type") == "longrope":
+            lengths.append(part.get("original_max_position_embeddings", config.max_position_embeddings))
+        elif "dynamic" in part.get("rope_type", ""):
+            lengths.append(config.max_position_embeddings)
+    return min(lengths, default=None)

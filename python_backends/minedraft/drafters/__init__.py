@@ -1,0 +1,1 @@
+"""Drafting methods, one to a module."""

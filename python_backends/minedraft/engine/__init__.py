@@ -1,0 +1,1 @@
+"""The continuous-batching loop, and everything between a request and its tokens."""

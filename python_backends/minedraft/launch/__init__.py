@@ -1,0 +1,1 @@
+"""From settings to a model repository and a running tritonserver."""

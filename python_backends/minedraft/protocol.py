@@ -1,0 +1,119 @@
+"""What the orchestrator and its workers say to each other.
+
+Drafts are no part of any message. They are a flat tensor that the drafter makes and the
+orchestrator forwards unread; a row finds its own at an offset into the forwarded tensors, laid
+end to end.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import msgspec
+
+# Enough for drafts made ahead together with drafts made again after a wrong guess.
+MAX_DRAFT_TENSORS = 2
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """How one sequence picks its tokens. The default is plain greedy."""
+
+    temperature: float = 0.0
+    seed: int = 0  # unsigned, 64 bits
+    choice: int = 0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    prompt_length: int = 0
+    end_ids: tuple[int, ...] = ()  # banned at positions below `min_length`
+    min_length: int = 0
+    logprobs: int | None = None
+
+    @property
+    def penalised(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+class Row(msgspec.Struct, array_like=True):
+    """Compute `tokens`, then `num_drafts` forwarded drafts, from position `start`."""
+
+    start: int
+    tokens: list[int]
+    blocks: list[int]
+    picks: int = 0  # the verifier picks tokens if this is not 0; the drafter drafts this many
+    draft_offset: int = 0
+    num_drafts: int = 0
+    sampling: Sampling = Sampling()
+    history: list[int] = []  # the tokens before `start`, only where penalties need them
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens) + self.num_drafts
+
+
+class Batch(msgspec.Struct):
+    rows: list[Row]
+    # The rest is for the drafter.
+    target_vocab_size: int = 0
+    stop_below: float = 0.0  # a row stops once the chance that all its drafts pass is lower
+    calibration: tuple[float, ...] = ()  # see `chance`
+    report_guesses: bool = False
+
+
+def confidence_bin(confidence: float, bins: int) -> int:
+    return min(int(confidence * bins), bins - 1) if confidence > 0 else 0
+
+
+def chance(confidence: float, calibration: tuple[float, ...]) -> float:
+    """How often drafts of this confidence pass. `calibration` splits 0..1 into equal bins."""
+    return calibration[confidence_bin(confidence, len(calibration))] if calibration else confidence
+
+
+class TokenLogprobs(msgspec.Struct, array_like=True):
+    """The picked token first, then the likeliest others. Ranks start at 1."""
+
+    ids: list[int]
+    logprobs: list[float]
+    ranks: list[int]
+
+
+class Verdict(msgspec.Struct):
+    tokens: list[list[int]]  # for each row: the accepted drafts and the verifier's own token
+    logprobs: dict[int, list[TokenLogprobs]] = {}  # by row
+    seconds: float = 0.0
+
+
+class Proposal(msgspec.Struct):
+    confidences: list[list[float]]  # for each row: one for each draft made
+    width: int = 0  # row i's drafts start at i * width
+    guesses: list[int] = []  # each row's first draft, if the batch asked
+    seconds: float = 0.0
+
+
+class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    folder: str
+    device: str
+    vocab_size: int
+    max_model_len: int
+    block_size: int
+    num_blocks: int
+    pass_seconds: tuple[tuple[int, float], ...] = ()  # (tokens, seconds), timed during warm-up
+
+
+DraftTensor = Any
+
+
+class Verifier(Protocol):
+    def describe(self) -> WorkerInfo: ...
+
+    def verify(self, batch: Batch, drafts: Sequence[DraftTensor]) -> Verdict: ...
+
+
+class Drafter(Protocol):
+    def describe(self) -> WorkerInfo: ...
+
+    def draft(self, batch: Batch, drafts: Sequence[DraftTensor]) -> tuple[Proposal, DraftTensor]: ...

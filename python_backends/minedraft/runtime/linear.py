@@ -1,0 +1,47 @@
+"""Linear layers over weights packed for the native kernel."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from minedraft.runtime.native import abi
+from minedraft.runtime.native.kernels import Kernels
+
+
+def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 weights, and a scale for each output."""
+    scale = weight.abs().amax(dim=1).float().clamp(min=1e-20) / 127
+    return (weight / scale[:, None]).round_().to(torch.int8), scale
+
+
+class PackedLinear(nn.Module):
+    """Stands in for nn.Linear. `weight` is [outputs, inputs]; it is stored as `dtype`."""
+
+    def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.out_features, self.in_features = weight.shape
+        self.weight = weight.new_empty(0)  # some model code asks a layer for its weight's dtype
+        weight, scale = quantise(weight) if dtype == torch.int8 else (weight.to(dtype), None)
+        padding = -self.out_features % (abi.GROUP * kernels.lanes)
+        if padding or self.in_features % 2:
+            weight = functional.pad(weight, (0, self.in_features % 2, 0, padding))
+        self._packed = _pack(kernels, weight.contiguous())
+        self._scale, self._bias = (
+            None if vector is None else functional.pad(vector.float(), (0, padding)) for vector in (scale, bias)
+        )
+        addresses = map(abi.address, (self._packed, self._scale, self._bias))
+        self.native = abi.Linear(*addresses, self.in_features, self.out_features, abi.KINDS[dtype])
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, self.in_features).float().contiguous()
+        y = rows.new_empty(len(rows), self.out_features)
+        self.kernels.library.md_linear(self.kernels.team, self.native, rows.data_ptr(), len(rows), y.data_ptr(), 0)
+        return y.view(*x.shape[:-1], self.out_features).to(x.dtype)
+
+
+def _pack(kernels: Kernels, weight: Tensor) -> Tensor:
+    # The dot-product formats keep each output's two inputs side by side, so they move as one word.
+    words = weight.view({torch.bfloat16: torch.int32, torch.int8: torch.int16}.get(weight.dtype, weight.dtype))
+    panels = words.view(-1, kernels.lanes, words.shape[1]).transpose(1, 2)
+    return kernels.arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels)

@@ -1,0 +1,35 @@
+"""Host memory in huge pages, which spare a stream of weights most of its TLB misses."""
+
+import contextlib
+import ctypes
+import gc
+import math
+import mmap
+
+import torch
+
+_CHUNK_BYTES = 256 << 20
+
+
+class Arena:
+    """Hands out zeroed tensors, end to end. A page costs memory only once it is touched."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            chunk = mmap.mmap(-1, max(size, _CHUNK_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(OSError):  # a kernel without huge pages
+                chunk.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(chunk, dtype=torch.uint8)
+        taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
+        return taken.view(dtype).view(shape)
+
+
+def release_freed_memory() -> None:
+    """Returns what loading left behind to the system."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)

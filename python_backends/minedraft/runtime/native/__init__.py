@@ -1,0 +1,1 @@
+"""The CPU kernels: their C source, their build and their bindings."""

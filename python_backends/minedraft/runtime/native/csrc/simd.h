@@ -1,0 +1,136 @@
+// The only instruction-set-specific code. The build defines one of:
+//   ISA_AVX2             8 lanes
+//   ISA_AVX512           16 lanes, with BF16 and VNNI dot products
+//   ISA_AVX512_EMULATED  the AVX-512 layouts and tiles over scalar code, for tests on other CPUs
+#pragma once
+
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+#ifdef ISA_AVX2
+#define LANES 8
+#define HAS_BF16_DOT 0
+#else
+#define LANES 16
+#define HAS_BF16_DOT 1
+#endif
+
+#define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(1), may_alias))
+typedef float vf VECTOR(4 * LANES);
+typedef int32_t vi VECTOR(4 * LANES);
+typedef uint32_t vu VECTOR(4 * LANES);
+
+INLINE float bf16_to_float(uint16_t half) {
+    uint32_t bits = (uint32_t)half << 16;
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+// Rounds to nearest, ties to even, as torch does.
+INLINE uint16_t float_to_bf16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// dot_int16 and dot_bf16 treat each lane as a pair: sum + a.low * b.low + a.high * b.high.
+#if defined(ISA_AVX2)
+
+INLINE vf fmadd(vf a, vf b, vf sum) { return _mm256_fmadd_ps(a, b, sum); }
+INLINE vf load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
+INLINE vi load_int8_pairs(const void *p) { return (vi)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
+INLINE vi dot_int16(vi a, vi b, vi sum) { return sum + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+#elif defined(ISA_AVX512)
+
+INLINE vf fmadd(vf a, vf b, vf sum) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE vf load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
+INLINE vi load_int8_pairs(const void *p) { return (vi)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
+INLINE vi dot_int16(vi a, vi b, vi sum) { return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+INLINE vf dot_bf16(vi a, vi b, vf sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+
+#else
+
+#define LANEWISE(type, value)                                \
+    type out;                                                \
+    for (int i = 0; i < LANES; i++) out[i] = (value);        \
+    return out
+#define EMULATED static __attribute__((noinline, unused))
+
+EMULATED vf fmadd(vf a, vf b, vf sum) { LANEWISE(vf, __builtin_fmaf(a[i], b[i], sum[i])); }
+EMULATED vf load_f16(const void *p) { LANEWISE(vf, _cvtsh_ss(((const uint16_t *)p)[i])); }
+EMULATED vf load_bf16(const void *p) { LANEWISE(vf, bf16_to_float(((const uint16_t *)p)[i])); }
+EMULATED vi load_int8_pairs(const void *p) {
+    const int8_t *bytes = p;
+    LANEWISE(vi, (uint16_t)bytes[2 * i] | (uint32_t)bytes[2 * i + 1] << 16);
+}
+EMULATED vi dot_int16(vi a, vi b, vi sum) {
+    LANEWISE(vi, sum[i] + (int16_t)a[i] * (int16_t)b[i] + (a[i] >> 16) * (b[i] >> 16));
+}
+EMULATED vf dot_bf16(vi a, vi b, vf sum) {
+    LANEWISE(vf, sum[i] + bf16_to_float(a[i] >> 16) * bf16_to_float(b[i] >> 16) +
+                     bf16_to_float(a[i]) * bf16_to_float(b[i]));
+}
+
+#endif
+
+INLINE vf splat(float value) { return value - (vf){0}; }
+INLINE vi splat_int(int32_t value) { return value + (vi){0}; }
+INLINE vf load(const void *p) { return *(const vf *)p; }
+INLINE vf blend(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+INLINE vf maximum(vf a, vf b) { return blend(a > b, a, b); }
+
+// The first `count` floats at p, then `fill`.
+INLINE vf load_some(const float *p, long count, float fill) {
+    if (count >= LANES) return load(p);
+    vf out = splat(fill);
+    memcpy(&out, p, 4 * count);
+    return out;
+}
+
+INLINE void store_some(float *p, long count, vf value) {
+    if (count >= LANES) *(vf *)p = value;
+    else memcpy(p, &value, 4 * count);
+}
+
+INLINE float sum_lanes(vf value) {
+    float sum = 0;
+    for (int i = 0; i < LANES; i++) sum += value[i];
+    return sum;
+}
+
+INLINE float max_lanes(vf value) {
+    float most = value[0];
+    for (int i = 1; i < LANES; i++) most = MAX(most, value[i]);
+    return most;
+}
+
+INLINE float max_of(const float *values, long count) {
+    vf most = splat(-__builtin_inff());
+    for (long i = 0; i < count; i += LANES) most = maximum(most, load_some(values + i, count - i, -__builtin_inff()));
+    return max_lanes(most);
+}
+
+// e^x for x <= 0, to about one unit in the last place; exactly 0 below -80, so never subnormal.
+INLINE vf exp_negative(vf x) {
+    const vf rounder = splat(0x1.8p23f);
+    vi in_range = x > splat(-80);
+    x = blend(in_range, x, splat(0));
+    vf shifted = fmadd(x, splat(1.44269504f), rounder), twos = shifted - rounder;
+    vf rest = fmadd(twos, splat(2.12194440e-4f), fmadd(twos, splat(-0.693359375f), x));
+    const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    vf series = splat(1.f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) series = fmadd(series, rest, splat(taylor[i]));
+    return (vf)(in_range & (vi)((vu)series + ((vu)shifted << 23)));
+}

@@ -1,0 +1,1 @@
+"""Who computes what in each step. No tensors and no Triton."""
