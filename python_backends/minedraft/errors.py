@@ -13,6 +13,10 @@ class InvalidRequestError(MineDraftError):
     """The request is at fault. The text names the field."""
 
 
+class CancelledError(MineDraftError):
+    """The client no longer wants the answer."""
+
+
 class WorkerError(MineDraftError):
     """A call to the drafter or the verifier failed."""
 

@@ -52,8 +52,10 @@ static void stage_row(const void *argument, int row, int thread) {
 INLINE vf load_half(const char *pair, int half, int kind) {
     if (kind == F32) return load(pair + half * sizeof(vf));
     if (kind == F16) return load_f16(pair + half * sizeof(vf) / 2);
+    // Volatile keeps the mask in memory: the widest AVX2 tile has no register to spare.
+    static const volatile uint32_t high[LANES] = {[0 ... LANES - 1] = 0xffff0000};
     vu both = *(const vu *)pair;
-    if (half) return (vf)(both & 0xffff0000);
+    if (half) return (vf)(both & *(const volatile vu *)high);
     return (vf)(both << 16);
 }
 

@@ -1,0 +1,121 @@
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+import aiohttp
+import grpc
+from tritonclient.grpc import service_pb2_grpc
+from typing_extensions import Self, Unpack
+
+from minedraft_client import _wire
+from minedraft_client._errors import ClientError, DeadlineExceededError
+from minedraft_client._types import Completion, Message, Parameters, Prompt
+
+Chunks = AsyncGenerator[Completion, None]
+
+_LONGEST_EVENT = 1 << 26
+
+
+class AsyncStream:
+    """Chunks of an answer. Leaving its `async with` block, or cancelling the task that reads it, cancels the rest."""
+
+    def __init__(self, chunks: Chunks, endpoint: _wire.Endpoint) -> None:
+        self._chunks = chunks
+        self._endpoint = endpoint
+        self._over = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Completion:
+        if self._over:
+            raise StopAsyncIteration
+        self._over = True  # unless a chunk comes, with more to follow
+        chunk = await anext(self._chunks, None)
+        if chunk is None:
+            raise _wire.cut_off(self._endpoint)
+        self._over = chunk.finished
+        if chunk.finished:
+            # Read to the end: older servers are fragile when a finished stream is cancelled.
+            with contextlib.suppress(ClientError):
+                await anext(self._chunks, None)
+        return chunk
+
+    async def cancel(self) -> None:
+        """Stops the generation and ends the iteration. For the task that reads the stream."""
+        self._over = True
+        await self._chunks.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.cancel()
+
+
+class AsyncClient:
+    """`Client` for asyncio. It belongs to the event loop that first uses it."""
+
+    def __init__(self, url: str = "grpc://127.0.0.1:8001", *, timeout: float | None = None, headers: Mapping[str, str] | None = None) -> None:
+        self._endpoint = _wire.Endpoint.parse(url)
+        self._timeout = timeout
+        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
+        self._connection: Any = None  # a gRPC channel or an aiohttp session
+
+    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> Completion:
+        async with self.stream(prompt, timeout=timeout, **parameters) as chunks:
+            return Completion.join([chunk async for chunk in chunks])
+
+    async def chat(self, messages: Sequence[Message], *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> Completion:
+        parameters.setdefault("max_tokens", None)
+        return await self.generate(messages, timeout=timeout, **parameters)
+
+    def stream(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> AsyncStream:
+        chunks = self._grpc_chunks if self._endpoint.over_grpc else self._http_chunks
+        return AsyncStream(chunks(_wire.inputs_for(prompt, parameters), self._timeout if timeout is None else timeout), self._endpoint)
+
+    async def close(self) -> None:
+        if self._connection is not None:
+            await self._connection.close()
+            self._connection = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _grpc_chunks(self, inputs: dict[str, Any], timeout: float | None) -> Chunks:
+        endpoint = self._endpoint
+        if self._connection is None and endpoint.secure:
+            self._connection = grpc.aio.secure_channel(endpoint.address, grpc.ssl_channel_credentials(), _wire.CHANNEL_OPTIONS)
+        elif self._connection is None:
+            self._connection = grpc.aio.insecure_channel(endpoint.address, _wire.CHANNEL_OPTIONS)
+        call = service_pb2_grpc.GRPCInferenceServiceStub(self._connection).ModelStreamInfer(
+            iter([_wire.grpc_request(inputs)]), timeout=timeout, metadata=tuple(self._headers.items())
+        )
+        try:
+            async for response in call:
+                yield _wire.grpc_chunk(response)
+        except grpc.RpcError as error:
+            raise _wire.grpc_error(error, endpoint) from None
+        finally:
+            call.cancel()
+
+    async def _http_chunks(self, inputs: dict[str, Any], timeout: float | None) -> Chunks:
+        endpoint = self._endpoint
+        if self._connection is None:
+            self._connection = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), read_bufsize=_LONGEST_EVENT)
+        url = f"{'https' if endpoint.secure else 'http'}://{endpoint.address}{endpoint.path}"
+        try:
+            async with self._connection.post(url, json=inputs, headers=self._headers, timeout=aiohttp.ClientTimeout(timeout)) as response:
+                if response.status != 200:
+                    raise _wire.http_error(response.status, await response.read())
+                async for line in response.content:
+                    if chunk := _wire.http_chunk(line):
+                        yield chunk
+        except asyncio.TimeoutError:
+            raise DeadlineExceededError from None
+        except aiohttp.ClientError as error:
+            raise _wire.unreachable(endpoint, error) from None

@@ -1,0 +1,25 @@
+class ClientError(Exception):
+    """A request failed."""
+
+
+class InvalidRequestError(ClientError, ValueError):
+    """The request is at fault; the message names the field."""
+
+
+class UnavailableError(ClientError):
+    """The server cannot be reached, or cannot serve now."""
+
+
+class DeadlineExceededError(ClientError, TimeoutError):
+    """The timeout passed. The request is cancelled."""
+
+    def __init__(self, message: str = "the timeout passed before the answer was complete") -> None:
+        super().__init__(message)
+
+
+def from_message(message: str, default: type[ClientError] = ClientError) -> ClientError:
+    """The server starts its messages with their code, since a gRPC stream carries none."""
+    for code, kind in (("INVALID_ARG: ", InvalidRequestError), ("UNAVAILABLE: ", UnavailableError)):
+        if message.startswith(code):
+            return kind(message.removeprefix(code))
+    return default(message)

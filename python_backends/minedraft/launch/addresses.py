@@ -1,0 +1,50 @@
+"""Where the server listens."""
+
+import contextlib
+import errno
+import socket
+from dataclasses import dataclass, replace
+
+from minedraft.errors import StartupError
+
+_SERVICES = ("http", "grpc", "metrics")
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """A port of 0 stands for any free one."""
+
+    host: str = "127.0.0.1"
+    http: int = 0
+    grpc: int = 0
+    metrics: int = 0
+
+    def claimed(self) -> "Addresses":
+        """With real ports, each of which was free just now."""
+        ports: dict[str, int] = {}
+        with contextlib.ExitStack() as sockets:
+            for service in _SERVICES:
+                port = getattr(self, service)
+                if port in ports.values():
+                    raise StartupError(f"Port {port} is given twice. Choose another with --{service}-port.")
+                try:
+                    family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+                    ports[service] = sockets.enter_context(socket.create_server((self.host, port), family=family)).getsockname()[1]
+                except (OSError, OverflowError) as error:
+                    if getattr(error, "errno", None) == errno.EADDRINUSE:
+                        raise StartupError(f"Port {port} is in use. Stop what holds it, or choose another with --{service}-port.") from None
+                    raise StartupError(f"Cannot listen on {self.host} port {port} ({error}). Check --host and --{service}-port.") from None
+        return replace(self, host=self.host, **ports)
+
+    def flags(self) -> list[str]:
+        flags = []
+        for service in _SERVICES:
+            # Triton's HTTP servers take an IPv6 address with a prefix, its gRPC server in brackets.
+            host = self.host if ":" not in self.host else f"[{self.host}]" if service == "grpc" else f"ipv6:{self.host}"
+            flags += [f"--{service}-address={host}", f"--{service}-port={getattr(self, service)}"]
+        return flags
+
+    def url(self, service: str) -> str:
+        """As a client on this machine reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"{'grpc' if service == 'grpc' else 'http'}://{f'[{host}]' if ':' in host else host}:{getattr(self, service)}"

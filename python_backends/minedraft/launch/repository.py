@@ -1,0 +1,58 @@
+"""Writes a model repository: the committed one, with a deployment's settings and devices."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from minedraft.errors import StartupError
+from minedraft.machine import Device
+from minedraft.settings import Deployment, EngineSettings, WorkerSettings, to_parameters
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def template_repository() -> Path:
+    packaged = _PACKAGE / "_model_repository"  # a wheel's copy
+    return packaged if packaged.is_dir() else _PACKAGE.parents[1] / "model_repository"
+
+
+def read_config(path: Path) -> Any:
+    return text_format.Parse(path.read_text(), model_config_pb2.ModelConfig())
+
+
+def write_repository(deployment: Deployment, folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise StartupError(f"'{folder}' exists and is not an empty folder. Remove it or choose another.")
+    skipped = ["configs", "__pycache__", *([] if deployment.drafter else ["drafter"])]
+    try:
+        # Not copytree: it would copy the modes of a read-only installation.
+        for source in sorted(template_repository().rglob("*")):
+            relative = source.relative_to(template_repository())
+            if source.is_file() and not set(relative.parts) & set(skipped):
+                (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, folder / relative)
+        for name, settings in (("orchestrator", deployment.engine), ("verifier", deployment.verifier), ("drafter", deployment.drafter)):
+            if settings:
+                _configure(folder / name / "config.pbtxt", settings)
+    except OSError as error:
+        raise StartupError(f"Cannot write '{folder}': {error.strerror}.") from None
+
+
+def _configure(path: Path, settings: EngineSettings | WorkerSettings) -> None:
+    config = read_config(path)
+    parameters = to_parameters(settings)
+    if isinstance(settings, WorkerSettings):
+        device, group = Device.parse(settings.device), config.instance_group[0]
+        on_gpu = device.kind == "cuda"
+        group.kind = group.KIND_GPU if on_gpu else group.KIND_CPU
+        group.gpus[:] = device.indices if on_gpu else ()
+        parameters["FORCE_CPU_ONLY_INPUT_TENSORS"] = "no" if on_gpu else "yes"
+        if on_gpu:
+            del parameters["device"]  # the instance group says it
+    config.parameters.clear()
+    for name, value in parameters.items():
+        config.parameters[name].string_value = value
+    path.write_text(text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True))

@@ -1,0 +1,105 @@
+"""The drafter's half of scheduling: its calls, its pool and the drafts that come back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from minedraft.protocol import Batch, DraftTensor, Proposal
+from minedraft.scheduling.block_pool import BlockPool
+from minedraft.scheduling.sequence import Drafts, Sequence
+from minedraft.scheduling.step import Call, Plan
+
+# After full acceptance the drafter lacks its last draft and the verifier's token. More is prefill.
+_USUAL_LAG = 2
+
+
+@dataclass(frozen=True)
+class Wish:
+    """Draft for `sequence`; `ahead` means past the `count` drafts that are being verified now."""
+
+    sequence: Sequence
+    ahead: bool = False
+    drafts: Drafts | None = None
+    count: int = 0
+
+
+@dataclass
+class Drafting:
+    pool: BlockPool
+    context: int
+    target_vocab_size: int
+
+    def call(
+        self, plan: Plan, wishes: list[Wish], others: Iterable[Sequence], tokens: int, prefill_tokens: int
+    ) -> Call | None:
+        """Drafts for `wishes` and catches up on `others`, in a first pass of `tokens` at most."""
+        call = Call(Batch([], self.target_vocab_size, plan.stop_below, plan.calibration, any(w.ahead for w in wishes)))
+        claimed: set[bytes] = set()
+        # Those that are caught up go first, so that one long prompt cannot crowd them out.
+        ready_first = sorted(wishes, key=lambda wish: self.lag(wish.sequence) > _USUAL_LAG)
+        behind = [Wish(sequence) for sequence in others if self.lag(sequence) > _USUAL_LAG + plan.k]
+        for index, wish in enumerate(ready_first + behind):
+            sequence, progress = wish.sequence, wish.sequence.draft
+            length = len(sequence.tokens)
+            if not self._fits(sequence) or self.pool.next_hash(sequence, progress) in claimed:
+                continue
+            lag = self.lag(sequence)
+            allowed = tokens if lag <= _USUAL_LAG else min(tokens, prefill_tokens)
+            picks = self._picks(plan, wish) if index < len(wishes) and lag + wish.count <= allowed else 0
+            end = length if picks else min(length - 1, progress.computed + allowed)
+            if not picks and (lag <= _USUAL_LAG or end <= progress.computed):
+                continue
+            count = wish.count if picks else 0
+            tokens -= end - progress.computed + count
+            if lag > _USUAL_LAG:
+                prefill_tokens -= end - progress.computed
+                claimed.update(self.pool.coming_hashes(sequence, progress))
+            self.pool.grow(progress, end + count + max(0, picks - 1))
+            call.add(sequence, progress, end, picks, wish.drafts, count)
+        return call if call.sequences else None
+
+    def lag(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - sequence.draft.computed
+
+    def drafted(self, call: Call, proposal: Proposal, tensor: DraftTensor) -> None:
+        """Comes after the verdict of the same step, which decides whether drafts made ahead stand."""
+        for index, (sequence, row) in enumerate(zip(call.sequences, call.batch.rows, strict=True)):
+            length, fed = len(sequence.tokens), row.start + len(row.tokens)
+            confidences, offset = proposal.confidences[index], index * proposal.width
+            written = min(row.end, length - 1)
+            if row.picks and length > fed:  # made ahead
+                if length == row.end + 1 and len(confidences) > 1 and proposal.guesses[index] == sequence.tokens[-1]:
+                    confidences, offset = confidences[1:], offset + 1
+                else:
+                    confidences = []
+            if confidences and not sequence.finished:
+                sequence.drafts = Drafts(tensor, offset, confidences, length)
+            self._settle(sequence, written)
+
+    def verified(self, sequence: Sequence, drafts: Drafts) -> None:
+        """The KV of the drafts that were accepted stays; the last draft was never fed."""
+        if sequence.draft.blocks:
+            self._settle(sequence, min(len(sequence.tokens) - 1, drafts.length + len(drafts.confidences) - 1))
+
+    def _settle(self, sequence: Sequence, computed: int) -> None:
+        progress, drafts = sequence.draft, sequence.drafts
+        progress.computed = computed
+        self.pool.publish(sequence, progress)
+        self.pool.shrink(progress, drafts.length + len(drafts.confidences) - 1 if drafts else computed)
+
+    def _fits(self, sequence: Sequence) -> bool:
+        """If not, the sequence goes on without drafts, and its blocks serve the others."""
+        length = len(sequence.tokens)
+        if length <= self.context:
+            self.pool.adopt(sequence, sequence.draft)
+            if length <= self.pool.room(sequence.draft):
+                return length + 1 < sequence.max_length
+        self.pool.release(sequence.draft)
+        return False
+
+    def _picks(self, plan: Plan, wish: Wish) -> int:
+        """Ahead, the first pick is a guess at the verifier's own token."""
+        sequence = wish.sequence
+        fed = len(sequence.tokens) + wish.count
+        room = min(self.context, self.pool.room(sequence.draft)) - fed + 1
+        picks = min(plan.k + wish.ahead, sequence.max_length - fed - 1, room)  # the last token needs no draft
+        return picks if picks > wish.ahead else 0

@@ -1,0 +1,139 @@
+"""Chooses each step's plan: a fixed one, or under `auto` the fastest by the measured costs."""
+
+from itertools import accumulate
+
+from minedraft.machine import Device
+from minedraft.protocol import Proposal, Verdict, WorkerInfo
+from minedraft.scheduling.acceptance import Acceptance
+from minedraft.scheduling.costs import CostLearner, Work
+from minedraft.scheduling.forecast import Forecast
+from minedraft.scheduling.scheduler import Scheduler
+from minedraft.scheduling.step import Mode, Plan, Step
+from minedraft.settings import EngineSettings
+
+_SWITCH_GAIN = 1.03  # a smaller gain is not worth a change of mode
+_REPLAN_STEPS = 4
+_EXTRA_DRAFTS = 2  # beyond the best fixed k, for the rows whose confidence holds up
+_RETRY_SHARE = 0.02  # of the time in `plain`, spent on seeing whether the drafter has become useful
+_RETRY_ROUNDS = 8
+_PREFILL_TOKENS = 128  # the size at which prefill costs are compared
+
+
+class Planner:
+    def __init__(self, settings: EngineSettings, scheduler: Scheduler, verifier: WorkerInfo, drafter: WorkerInfo | None) -> None:
+        self.settings = settings
+        self._scheduler = scheduler
+        self._shared = drafter is None or Device.parse(verifier.device).overlaps(Device.parse(drafter.device))
+        slowdown = 2.0 if self._shared else 1.05
+        self.verifier = CostLearner(verifier.pass_seconds, slowdown)
+        self.drafter = CostLearner(drafter.pass_seconds if drafter else (), slowdown)
+        self.acceptance = Acceptance()
+        self._plan = Plan(Mode.PLAIN)
+        self._planned_for = (-1, settings)
+        self._age = 0
+        self._plain_seconds = 0.0
+        self._prompt_tokens, self._output_tokens = 64.0, 64.0  # recent ones
+
+    def plan(self) -> Plan:
+        running = self._scheduler.running
+        self._age += 1
+        if running and (self._age >= _REPLAN_STEPS or self._planned_for != (len(running), self.settings)):
+            self._age, self._planned_for = 0, (len(running), self.settings)
+            if self._scheduler.drafting is None or not self.settings.num_speculative_tokens:
+                self._plan = Plan(Mode.PLAIN)
+            else:
+                self._plan = self._fastest() if self.settings.mode == "auto" else self._fixed()
+        return self._plan
+
+    def observe(
+        self, step: Step, verdict: Verdict | None, verify_seconds: float, proposal: Proposal | None, draft_seconds: float
+    ) -> None:
+        """The seconds are those that the orchestrator waited, from the step's start."""
+        shared = min(verify_seconds, draft_seconds)
+        if step.draft and proposal:
+            work = Work.of(step.draft.batch, [len(row) for row in proposal.confidences])
+            self.drafter.observe(work, draft_seconds, shared / draft_seconds)
+        if step.verify and verdict:
+            self.verifier.observe(Work.of(step.verify.batch), verify_seconds, shared / verify_seconds)
+            rows = list(zip(step.verify.batch.rows, step.verify.drafts, verdict.tokens, strict=True))
+            rounds = [(drafts.confidences, row.num_drafts, len(own) - 1) for row, drafts, own in rows if drafts]
+            if rounds:
+                self.acceptance.observe(rounds)
+            self._plain_seconds = 0 if rounds else self._plain_seconds + verify_seconds
+            output = sum(map(len, verdict.tokens))
+            keep = 1 / (1 + output / (500 + 200 * len(self._scheduler.running)))
+            self._output_tokens = self._output_tokens * keep + output
+            self._prompt_tokens = self._prompt_tokens * keep + sum(len(row.tokens) - 1 for row, _, _ in rows)
+
+    def _prefill_ratio(self) -> float:
+        if self._shared:
+            return 0.0
+        return self.verifier.profile.one_pass(_PREFILL_TOKENS) / self.drafter.profile.one_pass(_PREFILL_TOKENS)
+
+    def _fixed(self) -> Plan:
+        mode, k, extra = Mode(self.settings.mode), self.settings.num_speculative_tokens, self.settings.extra_draft_tokens
+        return Plan(
+            mode,
+            k + extra,
+            calibration=self.acceptance.calibration,
+            budget=(lambda _tokens, rows, _chances: rows * k) if extra else None,
+            prefill_ratio=0.0 if mode is Mode.SEQUENTIAL else self._prefill_ratio(),
+        )
+
+    def _fastest(self) -> Plan:
+        forecast = self._forecast()
+        self._retry_drafter(forecast)
+        best = {Mode.PLAIN: (forecast.rate(Mode.PLAIN, 0), 0)}
+        for mode in (Mode.SEQUENTIAL, Mode.AHEAD, Mode.PARALLEL)[: 2 if forecast.requests < 2 else 3]:
+            rows = -(-forecast.requests // 2) if mode is Mode.PARALLEL else forecast.requests
+            most = min(self.settings.num_speculative_tokens, max(1, self._scheduler.max_tokens // rows - 1))
+            best[mode] = max((forecast.rate(mode, k), k) for k in range(1, most + 1))
+        mode = max(best, key=lambda each: best[each][0] * (_SWITCH_GAIN if each is self._plan.mode else 1))
+        rate, k = best[mode]
+        if mode is Mode.PLAIN:
+            return Plan(mode)
+        if mode is Mode.AHEAD:  # it needs whole rounds to pass, so it keeps their length
+            return Plan(mode, k, calibration=self.acceptance.calibration, prefill_ratio=self._prefill_ratio())
+        return self._adaptive(forecast, mode, k, rate)
+
+    def _adaptive(self, forecast: Forecast, mode: Mode, k: int, rate: float) -> Plan:
+        """Time is worth `rate` tokens a second: a token is drafted, and then verified, while it earns its time."""
+        parallel = mode is Mode.PARALLEL
+        rows = forecast.requests / 2 if parallel else forecast.requests
+        verify, draft = forecast.verify(rows, rows * (k + 1)), forecast.draft(rows, k)
+        most = min(self.settings.num_speculative_tokens, k + _EXTRA_DRAFTS)
+        while parallel and most > k and forecast.draft(rows, most) > verify:
+            most -= 1
+
+        def step_seconds(tokens: float, drafting: float) -> float:
+            own = forecast.verify(rows, tokens)
+            return forecast.together(own, drafting) if parallel else own + drafting
+
+        token_seconds = (step_seconds(rows * (k + 1), draft) - step_seconds(rows, draft)) / (rows * k)
+        pass_seconds = step_seconds(rows * (k + 1), forecast.draft(rows, k + 1)) - step_seconds(rows * (k + 1), draft)
+        stop_below = rate * (token_seconds + pass_seconds / rows) / max(forecast.acceptance, 0.01)
+
+        def budget(tokens: int, drafted_rows: int, chances: list[float]) -> int:
+            gains = [0.0, *accumulate(chances)]
+            # At least one, or the acceptance would never be seen to change.
+            counts = range(min(1, len(chances)), len(gains), 1 + len(gains) // 48)
+            return max((*counts, len(chances)), key=lambda count: gains[count] - rate * step_seconds(tokens + count, draft))
+
+        return Plan(mode, most, stop_below, self.acceptance.calibration, budget, self._prefill_ratio())
+
+    def _forecast(self) -> Forecast:
+        running = self._scheduler.running
+        drafter = self.drafter.profile
+        upkeep = drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * self._prompt_tokens / self._output_tokens
+        context = sum(len(sequence.tokens) for sequence in running) / len(running)
+        return Forecast(self.verifier.profile, drafter, self.acceptance.rate, len(running), context, upkeep * self._shared)
+
+    def _retry_drafter(self, forecast: Forecast) -> None:
+        """In `plain` nothing new is learnt about acceptance, so bad experience is forgotten now and then."""
+        rows = forecast.requests
+        catching_up = forecast.drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * rows * forecast.context
+        k = self.settings.num_speculative_tokens
+        waste = forecast.draft(rows, k) + forecast.verify(rows, rows * (k + 1)) - forecast.verify(rows, rows)
+        if self._plain_seconds * _RETRY_SHARE > catching_up + waste * max(1, _RETRY_ROUNDS / rows):
+            self._plain_seconds = 0
+            self.acceptance.fade(0)

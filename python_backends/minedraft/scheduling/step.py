@@ -1,0 +1,77 @@
+"""A plan for a step, and the calls that the scheduler makes of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+
+from minedraft.protocol import Batch, DraftTensor, Row
+from minedraft.scheduling.sequence import Drafts, Progress, Sequence
+
+
+class Mode(str, Enum):
+    PLAIN = "plain"
+    SEQUENTIAL = "sequential"
+    PARALLEL = "parallel"
+    AHEAD = "ahead"
+
+
+# (tokens in the pass without drafts, rows with drafts, each draft's chance, best first) -> drafts to verify
+Budget = Callable[[int, int, list[float]], int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    mode: Mode
+    k: int = 0
+    stop_below: float = 0.0  # see `Batch`
+    calibration: tuple[float, ...] = ()
+    budget: Budget | None = None
+    # Drafter prefill tokens that fit beside each of the verifier's without delaying a first token.
+    prefill_ratio: float = 0.0
+
+
+@dataclass
+class Call:
+    batch: Batch = field(default_factory=lambda: Batch([]))
+    sequences: list[Sequence] = field(default_factory=list)
+    drafts: list[Drafts | None] = field(default_factory=list)  # what each row forwards
+    tensors: list[DraftTensor] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(row.tokens) + row.num_drafts for row in self.batch.rows)
+
+    def add(
+        self, sequence: Sequence, progress: Progress, end: int, picks: int, drafts: Drafts | None = None, count: int = 0
+    ) -> None:
+        """Adds a row that computes `sequence` up to `end`, then `count` of `drafts`."""
+        start = progress.computed
+        row = Row(start, sequence.tokens[start:end], progress.blocks.copy(), picks)
+        if picks:
+            row.sampling = sequence.sampling
+            if sequence.sampling.penalised:
+                row.history = sequence.tokens[:start]
+        if drafts and count:
+            row.draft_offset, row.num_drafts = self._offset_of(drafts.tensor) + drafts.offset, count
+        progress.in_flight = True
+        self.batch.rows.append(row)
+        self.sequences.append(sequence)
+        self.drafts.append(drafts if count else None)
+
+    def _offset_of(self, wanted: DraftTensor) -> int:
+        offset = 0
+        for tensor in self.tensors:
+            if tensor is wanted:
+                return offset
+            offset += len(tensor)
+        self.tensors.append(wanted)
+        return offset
+
+
+@dataclass
+class Step:
+    """Its two calls run at the same time. `mode` is the one in force, after any fallback."""
+
+    mode: Mode
+    verify: Call | None = None
+    draft: Call | None = None

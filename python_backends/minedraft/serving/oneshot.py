@@ -1,0 +1,80 @@
+"""The `oneshot` model: `orchestrator` for clients that cannot call a decoupled model."""
+
+import json
+import secrets
+import threading
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from minedraft.errors import InvalidRequestError
+from minedraft.serving.failures import forwarded_error
+from minedraft.serving.inputs import Inputs
+from minedraft.serving.outbox import Channel, Outbox
+from minedraft.serving.outputs import strings
+from minedraft.serving.startup import starting
+
+
+class OneshotModel:
+    """`execute` returns at once and a thread waits for each answer, so one instance serves any number."""
+
+    def initialize(self, args: Mapping[str, str]) -> None:
+        with starting():
+            self._outbox = Outbox()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            channel = Channel(request.get_response_sender())
+            try:
+                arrays, outputs = _copy_inputs(request), list(request.requested_output_names())
+                threading.Thread(target=self._relay, args=(channel, arrays, outputs), daemon=True).start()
+            except Exception as error:
+                self._outbox.fail(channel, error)
+
+    def finalize(self) -> None:
+        self._outbox.stop()
+
+    def _relay(self, channel: Channel, arrays: dict[str, Any], outputs: list[str]) -> None:
+        ticket = secrets.token_hex(16)
+        try:
+            answer: dict[str, Any] = {}
+            for index, response in enumerate(_call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket)):
+                if response.has_error():
+                    self._outbox.post(channel, partial(forwarded_error, response.error().message()), final=True)
+                    return
+                if index == 0:  # the acknowledgement: from here on the request can be cancelled
+                    channel.on_cancel = partial(_cancel, ticket)
+                    self._outbox.watch(channel)
+                else:
+                    answer.update({tensor.name(): tensor.as_numpy().copy() for tensor in response.output_tensors()})
+            tensors = [pb_utils.Tensor(name, array) for name, array in answer.items() if name in outputs]
+            self._outbox.post(channel, partial(pb_utils.InferenceResponse, tensors), final=True)
+        except Exception as error:
+            self._outbox.fail(channel, error)
+
+
+def _copy_inputs(request: Any) -> dict[str, Any]:
+    inputs = Inputs(request)
+    if inputs.one("stream"):
+        raise InvalidRequestError("stream cannot be true for oneshot; call orchestrator to stream")
+    arrays = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
+    if not inputs.one("sampling_parameters"):  # BLS cannot pass on a parameter that is a float
+        arrays["sampling_parameters"] = strings([json.dumps(inputs.parameters)])
+    return arrays
+
+
+def _call(arrays: dict[str, Any], outputs: list[str], parameter: str, ticket: str) -> Any:
+    return pb_utils.InferenceRequest(
+        model_name="orchestrator",
+        inputs=[pb_utils.Tensor(name, array) for name, array in arrays.items()],
+        requested_output_names=outputs,
+        parameters={parameter: ticket},
+    ).exec(decoupled=True)
+
+
+def _cancel(ticket: str) -> None:
+    # Servers before 25.04 cannot cancel a BLS call.
+    list(_call({"stream": np.array([False])}, ["text_output"], "minedraft_cancel", ticket))

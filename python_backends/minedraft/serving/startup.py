@@ -1,0 +1,38 @@
+"""What every model does in `initialize`: read its settings, log through Triton, and fail in one line."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+
+import triton_python_backend_utils as pb_utils
+
+from minedraft.errors import FAILURE_MARK, PROGRESS_MARK, MineDraftError
+
+
+class _TritonLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        log = pb_utils.Logger
+        write = log.log_error if record.levelno >= logging.ERROR else log.log_warn if record.levelno >= logging.WARNING else log.log_info
+        write(PROGRESS_MARK + self.format(record))
+
+
+def parameters_of(args: Mapping[str, str]) -> dict[str, str]:
+    return {name: value["string_value"] for name, value in json.loads(args["model_config"])["parameters"].items()}
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """Enter before importing torch or transformers, which read these variables once."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # an idle thread must not spin on the other worker's core
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logger = logging.getLogger("minedraft")
+    logger.handlers, logger.propagate = [_TritonLog()], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    except MineDraftError as error:
+        pb_utils.Logger.log_error(FAILURE_MARK + str(error))
+        raise pb_utils.TritonModelException(str(error)) from None
