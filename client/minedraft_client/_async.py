@@ -57,23 +57,35 @@ class AsyncStream:
 class AsyncClient:
     """`Client` for asyncio. It belongs to the event loop that first uses it."""
 
-    def __init__(self, url: str = "grpc://127.0.0.1:8001", *, timeout: float | None = None, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        url: str = "grpc://127.0.0.1:8001",
+        *,
+        timeout: float | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         self._endpoint = _wire.Endpoint.parse(url)
         self._timeout = timeout
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._connection: Any = None  # a gRPC channel or an aiohttp session
 
-    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> Completion:
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Completion:
         async with self.stream(prompt, timeout=timeout, **parameters) as chunks:
             return Completion.join([chunk async for chunk in chunks])
 
-    async def chat(self, messages: Sequence[Message], *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> Completion:
+    async def chat(
+        self, messages: Sequence[Message], *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Completion:
         parameters.setdefault("max_tokens", None)
         return await self.generate(messages, timeout=timeout, **parameters)
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> AsyncStream:
         chunks = self._grpc_chunks if self._endpoint.over_grpc else self._http_chunks
-        return AsyncStream(chunks(_wire.inputs_for(prompt, parameters), self._timeout if timeout is None else timeout), self._endpoint)
+        return AsyncStream(
+            chunks(_wire.inputs_for(prompt, parameters), self._timeout if timeout is None else timeout), self._endpoint
+        )
 
     async def close(self) -> None:
         if self._connection is not None:
@@ -89,7 +101,9 @@ class AsyncClient:
     async def _grpc_chunks(self, inputs: dict[str, Any], timeout: float | None) -> Chunks:
         endpoint = self._endpoint
         if self._connection is None and endpoint.secure:
-            self._connection = grpc.aio.secure_channel(endpoint.address, grpc.ssl_channel_credentials(), _wire.CHANNEL_OPTIONS)
+            self._connection = grpc.aio.secure_channel(
+                endpoint.address, grpc.ssl_channel_credentials(), _wire.CHANNEL_OPTIONS
+            )
         elif self._connection is None:
             self._connection = grpc.aio.insecure_channel(endpoint.address, _wire.CHANNEL_OPTIONS)
         call = service_pb2_grpc.GRPCInferenceServiceStub(self._connection).ModelStreamInfer(
@@ -106,10 +120,14 @@ class AsyncClient:
     async def _http_chunks(self, inputs: dict[str, Any], timeout: float | None) -> Chunks:
         endpoint = self._endpoint
         if self._connection is None:
-            self._connection = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), read_bufsize=_LONGEST_EVENT)
+            self._connection = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0), read_bufsize=_LONGEST_EVENT
+            )
         url = f"{'https' if endpoint.secure else 'http'}://{endpoint.address}{endpoint.path}"
         try:
-            async with self._connection.post(url, json=inputs, headers=self._headers, timeout=aiohttp.ClientTimeout(timeout)) as response:
+            async with self._connection.post(
+                url, json=inputs, headers=self._headers, timeout=aiohttp.ClientTimeout(timeout)
+            ) as response:
                 if response.status != 200:
                     raise _wire.http_error(response.status, await response.read())
                 async for line in response.content:

@@ -67,7 +67,13 @@ class Client:
     `timeout` is the seconds that a whole request may take; each call can set its own.
     """
 
-    def __init__(self, url: str = "grpc://127.0.0.1:8001", *, timeout: float | None = None, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        url: str = "grpc://127.0.0.1:8001",
+        *,
+        timeout: float | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         self._endpoint = endpoint = _wire.Endpoint.parse(url)
         self._timeout = timeout
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
@@ -81,7 +87,9 @@ class Client:
         with self.stream(prompt, timeout=timeout, **parameters) as chunks:
             return Completion.join(chunks)
 
-    def chat(self, messages: Sequence[Message], *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> Completion:
+    def chat(
+        self, messages: Sequence[Message], *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Completion:
         """The next turn, through the model's chat template. Unless `max_tokens` is given, it runs to its end."""
         parameters.setdefault("max_tokens", None)
         return self.generate(messages, timeout=timeout, **parameters)
@@ -136,7 +144,9 @@ class _HttpExchange:
         if self._timeout is not None:
             timer.start()
         try:
-            self._connection.request("POST", self._endpoint.path, json.dumps(inputs), {"content-type": "application/json", **headers})
+            self._connection.request(
+                "POST", self._endpoint.path, json.dumps(inputs), {"content-type": "application/json", **headers}
+            )
             with self._connection.getresponse() as response:
                 if response.status != 200:
                     raise _wire.http_error(response.status, response.read())

@@ -86,7 +86,9 @@ class Completion:
                 "".join(piece.text for piece in pieces),
                 list(chain.from_iterable(piece.token_ids for piece in pieces)),
                 pieces[-1].finish_reason,
-                None if pieces[-1].logprobs is None else list(chain.from_iterable(piece.logprobs or () for piece in pieces)),
+                None
+                if pieces[-1].logprobs is None
+                else list(chain.from_iterable(piece.logprobs or () for piece in pieces)),
             )
             for pieces in zip(*(part.choices for part in parts), strict=True)
         ]

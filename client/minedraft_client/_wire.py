@@ -12,13 +12,27 @@ import numpy as np
 from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from minedraft_client._errors import ClientError, DeadlineExceededError, InvalidRequestError, UnavailableError, from_message
+from minedraft_client._errors import (
+    ClientError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    UnavailableError,
+    from_message,
+)
 from minedraft_client._types import Choice, Completion, Parameters, Prompt, TokenLogprob
 
 MODEL = "orchestrator"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
 _SWITCHES = ("finish_reason", "logprobs", "num_input_tokens", "token_ids", "perf_metrics")
-_OUTPUTS = ("text_output", "finish_reason", "logprobs", "num_input_tokens", "token_ids", "total_draft_tokens", "total_accepted_draft_tokens")
+_OUTPUTS = (
+    "text_output",
+    "finish_reason",
+    "logprobs",
+    "num_input_tokens",
+    "token_ids",
+    "total_draft_tokens",
+    "total_accepted_draft_tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +92,9 @@ def grpc_chunk(response: Any) -> Completion:
         raise from_message(response.error_message)
     result = InferResult(response.infer_response)
     lists = {name: result.as_numpy(name).tolist() for name in _OUTPUTS}
-    return _chunk({name: [item.decode() if isinstance(item, bytes) else item for item in items] for name, items in lists.items()})
+    return _chunk(
+        {name: [item.decode() if isinstance(item, bytes) else item for item in items] for name, items in lists.items()}
+    )
 
 
 def grpc_error(error: Any, endpoint: Endpoint) -> ClientError:
@@ -108,7 +124,9 @@ def http_error(status: int, body: bytes) -> ClientError:
 
 
 def unreachable(endpoint: Endpoint, cause: object) -> UnavailableError:
-    return UnavailableError(f"no answer from the {'gRPC' if endpoint.over_grpc else 'HTTP'} server at {endpoint.address}: {cause}")
+    return UnavailableError(
+        f"no answer from the {'gRPC' if endpoint.over_grpc else 'HTTP'} server at {endpoint.address}: {cause}"
+    )
 
 
 def cut_off(endpoint: Endpoint) -> UnavailableError:
@@ -121,7 +139,12 @@ def _chunk(outputs: dict[str, list[Any]]) -> Completion:
         Choice(text, json.loads(ids), None if reason == "None" else reason, _logprobs(logprobs))
         for text, ids, reason, logprobs in zip(*columns, strict=True)
     ]
-    return Completion(choices, outputs["num_input_tokens"][0], outputs["total_draft_tokens"][0], outputs["total_accepted_draft_tokens"][0])
+    return Completion(
+        choices,
+        outputs["num_input_tokens"][0],
+        outputs["total_draft_tokens"][0],
+        outputs["total_accepted_draft_tokens"][0],
+    )
 
 
 def _logprobs(text: str) -> list[dict[int, TokenLogprob]] | None:

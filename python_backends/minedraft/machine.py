@@ -84,7 +84,9 @@ def thread_count(cores: tuple[int, ...], root: Path = CGROUP_ROOT) -> int:
 def check_cores(device: Device) -> None:
     allowed = allowed_cores()
     if missing := set(device.indices) - set(allowed):
-        raise StartupError(f"There is no core {min(missing)} for '{device}'. This machine offers {Device('cpu', allowed)}.")
+        raise StartupError(
+            f"There is no core {min(missing)} for '{device}'. This machine offers {Device('cpu', allowed)}."
+        )
 
 
 def keep_to_cores(cores: tuple[int, ...]) -> None:

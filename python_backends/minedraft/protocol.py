@@ -101,6 +101,9 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     block_size: int
     num_blocks: int
+    weight_bytes: int = 0
+    kv_bytes_per_token: int = 0
+    kernels: str = ""
     pass_seconds: tuple[tuple[int, float], ...] = ()  # (tokens, seconds), timed during warm-up
 
 

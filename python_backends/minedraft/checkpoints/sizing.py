@@ -45,7 +45,9 @@ def context_length(settings: WorkerSettings, architecture: Architecture, *, draf
     if drafting:
         return min(length, architecture.context, architecture.static_rope_length or length)
     if length > architecture.context:
-        raise StartupError(f"--max-model-len {length} is beyond the {architecture.context} positions of '{settings.model}'.")
+        raise StartupError(
+            f"--max-model-len {length} is beyond the {architecture.context} positions of '{settings.model}'."
+        )
     if (static := architecture.static_rope_length) and length > static:
         raise refusal(settings.model, f"its dynamic RoPE changes past {static} tokens; pass --max-model-len {static}")
     if settings.num_kv_blocks and settings.num_kv_blocks * settings.block_size < length:

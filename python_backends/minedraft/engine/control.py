@@ -20,6 +20,7 @@ class Report(msgspec.Struct):
     drafter: WorkerInfo | None
     verifier_costs: CostProfile
     drafter_costs: CostProfile
+    acceptance: float
 
 
 def apply_control(engine: Engine, changes: Any) -> Report:
@@ -37,4 +38,11 @@ def apply_control(engine: Engine, changes: Any) -> Report:
     engine.scheduler.max_running = min(settings.max_num_seqs, engine.scheduler.max_tokens)
     timeline = list(engine.recorder.timeline)
     engine.recorder.timeline.clear()
-    return Report(timeline, engine.verifier_info, engine.drafter_info, planner.verifier.profile, planner.drafter.profile)
+    return Report(
+        timeline,
+        engine.verifier_info,
+        engine.drafter_info,
+        planner.verifier.profile,
+        planner.drafter.profile,
+        planner.acceptance.rate,
+    )

@@ -13,8 +13,19 @@ from minedraft.protocol import WorkerInfo
 
 # apply_chat_template would take these as its own options, and a template sent by a client is code.
 _RESERVED_TEMPLATE_KEYS = frozenset(
-    "chat_template conversation messages tokenize padding truncation max_length return_tensors return_dict "
-    "return_assistant_tokens_mask tokenizer_kwargs".split()
+    [
+        "chat_template",
+        "conversation",
+        "messages",
+        "tokenize",
+        "padding",
+        "truncation",
+        "max_length",
+        "return_tensors",
+        "return_dict",
+        "return_assistant_tokens_mask",
+        "tokenizer_kwargs",
+    ]
 )
 
 
@@ -26,11 +37,15 @@ class Intake:
         self.tokenizer.backend_tokenizer.no_truncation()
         self.tokenizer.backend_tokenizer.no_padding()
         eos_ids = read_eos_ids(folder, self.tokenizer)
-        self.model = ServedModel(Vocabulary(self.tokenizer), verifier.vocab_size, verifier.max_model_len, eos_ids, share_prefixes)
+        self.model = ServedModel(
+            Vocabulary(self.tokenizer), verifier.vocab_size, verifier.max_model_len, eos_ids, share_prefixes
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL, which the engine's loop needs meanwhile.
-        ids: list[int] = self.tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        ids: list[int] = self.tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[
+            0
+        ].ids
         return ids
 
     def render_chat(self, messages: Any, options: dict[str, Any]) -> str:
@@ -73,7 +88,9 @@ class Intake:
     def _check_ids(self, field: str, ids: Sequence[int]) -> None:
         for id_ in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= id_ < self.model.vocab_size:
-                raise InvalidRequestError(f"{field} has the token id {id_}; ids run from 0 to {self.model.vocab_size - 1}")
+                raise InvalidRequestError(
+                    f"{field} has the token id {id_}; ids run from 0 to {self.model.vocab_size - 1}"
+                )
 
 
 def _plain_message(index: int, message: Any) -> dict[str, Any]:
@@ -83,7 +100,9 @@ def _plain_message(index: int, message: Any) -> dict[str, Any]:
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
-    if isinstance(content, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InvalidRequestError(f"messages[{index}] must have text as its content")

@@ -4,7 +4,30 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Literal
 
-_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
+_FIRST_TOKEN = (
+    0.001,
+    0.005,
+    0.01,
+    0.02,
+    0.04,
+    0.06,
+    0.08,
+    0.1,
+    0.25,
+    0.5,
+    0.75,
+    1,
+    2.5,
+    5,
+    7.5,
+    10,
+    20,
+    40,
+    80,
+    160,
+    640,
+    2560,
+)
 _PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _PER_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
@@ -55,16 +78,24 @@ CACHE_HITS = _counter("vllm:prefix_cache_hits_total", "Prompt tokens found there
 DRAFTS = _counter("vllm:spec_decode_num_drafts_total", "Verifications of a sequence with at least one draft.")
 DRAFT_TOKENS = _counter("vllm:spec_decode_num_draft_tokens_total", "Drafts sent to verification.")
 ACCEPTED = _counter("vllm:spec_decode_num_accepted_tokens_total", "Drafts accepted.")
-ACCEPTED_AT = _counter("vllm:spec_decode_num_accepted_tokens_per_pos_total", "Drafts accepted, by position.", "position", ("0",))
+ACCEPTED_AT = _counter(
+    "vllm:spec_decode_num_accepted_tokens_per_pos_total", "Drafts accepted, by position.", "position", ("0",)
+)
 FIRST_TOKEN = _histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN)
 INTER_TOKEN = _histogram("vllm:inter_token_latency_seconds", "Between a sequence's outputs, of any length.", _PER_TOKEN)
-OLD_INTER_TOKEN = _histogram("vllm:time_per_output_token_seconds", "That time divided by the output's tokens.", _PER_TOKEN)
-TOKEN_TIME = _histogram("vllm:request_time_per_output_token_seconds", "Decode time over tokens, by request.", _PER_TOKEN)
+OLD_INTER_TOKEN = _histogram(
+    "vllm:time_per_output_token_seconds", "That time divided by the output's tokens.", _PER_TOKEN
+)
+TOKEN_TIME = _histogram(
+    "vllm:request_time_per_output_token_seconds", "Decode time over tokens, by request.", _PER_TOKEN
+)
 LATENCY = _histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.", _PER_REQUEST)
 QUEUE_TIME = _histogram("vllm:request_queue_time_seconds", "From arrival to the first pass.", _PER_REQUEST)
 PREFILL_TIME = _histogram("vllm:request_prefill_time_seconds", "From the first pass to the first token.", _PER_REQUEST)
 DECODE_TIME = _histogram("vllm:request_decode_time_seconds", "From the first token to the last.", _PER_REQUEST)
-INFERENCE_TIME = _histogram("vllm:request_inference_time_seconds", "From the first pass to the last token.", _PER_REQUEST)
+INFERENCE_TIME = _histogram(
+    "vllm:request_inference_time_seconds", "From the first pass to the last token.", _PER_REQUEST
+)
 REQUEST_PROMPT = _histogram("vllm:request_prompt_tokens", "Prompt tokens, by request.", _TOKENS)
 REQUEST_OUTPUT = _histogram("vllm:request_generation_tokens", "Output tokens, by request.", _TOKENS)
 REQUEST_LONGEST = _histogram("vllm:request_max_num_generation_tokens", "Tokens of a request's longest choice.", _TOKENS)
@@ -75,7 +106,9 @@ BUSY = _counter("minedraft:worker_busy_seconds_total", "Time inside a worker's c
 COMPUTED = _counter("minedraft:computed_tokens_total", "Tokens that a worker has computed.", "worker", _WORKERS)
 FAILURES = _counter("minedraft:worker_failures_total", "Calls that failed.", "worker", _WORKERS)
 LOOP_TIME = _counter("minedraft:orchestrator_seconds_total", "Time in the loop outside the workers' calls.")
-STEPS = _counter("minedraft:steps_total", "Steps, by the mode in force.", "mode", ("plain", "sequential", "parallel", "ahead"))
+STEPS = _counter(
+    "minedraft:steps_total", "Steps, by the mode in force.", "mode", ("plain", "sequential", "parallel", "ahead")
+)
 DRAFTS_MADE = _counter("minedraft:drafted_tokens_total", "Drafts made, whether verified or not.")
 BATCH_SIZE = _gauge("minedraft:batch_size", "Sequences in each of the two batches.", "batch", ("0", "1"))
 BLOCKS = _gauge("minedraft:kv_blocks", "Blocks in a worker's pool.", "worker", _WORKERS)

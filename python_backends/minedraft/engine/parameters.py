@@ -137,4 +137,6 @@ def _explain(message: str, values: Mapping[str, Any]) -> str:
     field = re.search(r"\$\.(\w+)", place)
     if field is None:
         return message
-    return f"{field[1]} cannot be {json.dumps(values[field[1]])[:80]}: {problem[0].lower()}{problem[1:].replace('`', '')}"
+    return (
+        f"{field[1]} cannot be {json.dumps(values[field[1]])[:80]}: {problem[0].lower()}{problem[1:].replace('`', '')}"
+    )

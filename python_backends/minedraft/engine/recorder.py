@@ -25,9 +25,14 @@ class StepTiming(msgspec.Struct):
     drafter_seconds: float = 0.0
     verifier_tokens: int = 0
     drafter_tokens: int = 0
-    prefill: bool = False
+    verifier_prefill: bool = False
+    drafter_prefill: bool = False
     verified_batch: int = 0
     running: int = 0
+
+    @property
+    def prefill(self) -> bool:
+        return self.verifier_prefill or self.drafter_prefill
 
 
 class Recorder:
@@ -93,7 +98,10 @@ class Recorder:
         if self.timeline.maxlen:
             timing.verifier_tokens = step.verify.tokens if step.verify else 0
             timing.drafter_tokens = step.draft.tokens if step.draft else 0
-            timing.prefill = any(len(row.tokens) > 2 for call in (step.verify, step.draft) if call for row in call.batch.rows)
+            timing.verifier_prefill, timing.drafter_prefill = (
+                call is not None and any(len(row.tokens) > 2 for row in call.batch.rows)
+                for call in (step.verify, step.draft)
+            )
             self.timeline.append(timing)
 
     def state(self, scheduler: Scheduler) -> None:

@@ -12,7 +12,9 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         # The backend, since transformers' own clean-up of spaces would rewrite text already sent.
         self._backend = tokenizer.backend_tokenizer
-        self.special_ids = frozenset(id_ for id_, token in self._backend.get_added_tokens_decoder().items() if token.special)
+        self.special_ids = frozenset(
+            id_ for id_, token in self._backend.get_added_tokens_decoder().items() if token.special
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)

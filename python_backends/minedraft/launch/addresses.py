@@ -29,11 +29,17 @@ class Addresses:
                     raise StartupError(f"Port {port} is given twice. Choose another with --{service}-port.")
                 try:
                     family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-                    ports[service] = sockets.enter_context(socket.create_server((self.host, port), family=family)).getsockname()[1]
+                    ports[service] = sockets.enter_context(
+                        socket.create_server((self.host, port), family=family)
+                    ).getsockname()[1]
                 except (OSError, OverflowError) as error:
                     if getattr(error, "errno", None) == errno.EADDRINUSE:
-                        raise StartupError(f"Port {port} is in use. Stop what holds it, or choose another with --{service}-port.") from None
-                    raise StartupError(f"Cannot listen on {self.host} port {port} ({error}). Check --host and --{service}-port.") from None
+                        raise StartupError(
+                            f"Port {port} is in use. Stop what holds it, or choose another with --{service}-port."
+                        ) from None
+                    raise StartupError(
+                        f"Cannot listen on {self.host} port {port} ({error}). Check --host and --{service}-port."
+                    ) from None
         return replace(self, host=self.host, **ports)
 
     def flags(self) -> list[str]:

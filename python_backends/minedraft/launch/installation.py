@@ -35,7 +35,11 @@ class Installation:
 
     def environment(self, scratch: Path) -> dict[str, str]:
         standard = sysconfig.get_path("stdlib")
-        packages = [path for path in sys.path[1:] if os.path.isdir(path) and ("-packages" in path or not path.startswith(standard))]
+        packages = [
+            path
+            for path in sys.path[1:]
+            if os.path.isdir(path) and ("-packages" in path or not path.startswith(standard))
+        ]
         if self.libpython is None:
             return {**os.environ, "PYTHONPATH": _search_path("PYTHONPATH", *packages)}
         # The wheel's stub ignores PYTHONPATH and takes its packages from the python3 on PATH, so it
@@ -57,11 +61,17 @@ def _search_path(variable: str, *first: str) -> str:
 def check_platform(system: str, machine: str, python: tuple[int, int], libc: tuple[str, str]) -> None:
     """Whether the bundled server can run here."""
     if system != "Linux" or machine not in ("x86_64", "aarch64"):
-        raise StartupError(f"Triton runs on Linux (x86-64 or Arm), and this is {system} on {machine}. Use WSL 2 or a Linux container.")
+        raise StartupError(
+            f"Triton runs on Linux (x86-64 or Arm), and this is {system} on {machine}. Use WSL 2 or a Linux container."
+        )
     if not (3, 10) <= python <= (3, 12):
-        raise StartupError(f"The bundled Triton server needs Python 3.10 to 3.12, and this is {python[0]}.{python[1]}. Use one of those, {_ELSEWHERE}.")
+        raise StartupError(
+            f"The bundled Triton server needs Python 3.10 to 3.12, and this is {python[0]}.{python[1]}. Use one of those, {_ELSEWHERE}."
+        )
     if libc[0] != "glibc" or tuple(map(int, libc[1].split(".")[:2])) < (2, 35):
-        raise StartupError(f"The bundled Triton server needs glibc 2.35 (Ubuntu 22.04, Debian 12) or later. Upgrade, {_ELSEWHERE}.")
+        raise StartupError(
+            f"The bundled Triton server needs glibc 2.35 (Ubuntu 22.04, Debian 12) or later. Upgrade, {_ELSEWHERE}."
+        )
 
 
 def find_libpython(folders: list[Path]) -> Path:

@@ -34,7 +34,11 @@ def write_repository(deployment: Deployment, folder: Path) -> None:
             if source.is_file() and not set(relative.parts) & set(skipped):
                 (folder / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, folder / relative)
-        for name, settings in (("orchestrator", deployment.engine), ("verifier", deployment.verifier), ("drafter", deployment.drafter)):
+        for name, settings in (
+            ("orchestrator", deployment.engine),
+            ("verifier", deployment.verifier),
+            ("drafter", deployment.drafter),
+        ):
             if settings:
                 _configure(folder / name / "config.pbtxt", settings)
     except OSError as error:

@@ -32,7 +32,9 @@ def read_url(url: str, body: Any = None, timeout: float = 120) -> str:
     """GET, or POST of JSON, straight to the server even where a proxy is set."""
     data = None if body is None else json.dumps(body).encode()
     try:
-        with _DIRECT.open(urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=timeout) as response:
+        with _DIRECT.open(
+            urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=timeout
+        ) as response:
             return str(response.read().decode())
     except urllib.error.HTTPError as error:
         with error:
@@ -43,7 +45,12 @@ class Server:
     """Running, though not yet ready, once it is made. Use it as a context manager."""
 
     def __init__(
-        self, installation: Installation, source: Deployment | Path, addresses: Addresses, report: Report, flags: Sequence[str] = ()
+        self,
+        installation: Installation,
+        source: Deployment | Path,
+        addresses: Addresses,
+        report: Report,
+        flags: Sequence[str] = (),
     ) -> None:
         self.addresses = addresses.claimed()
         self._report = report
@@ -69,7 +76,12 @@ class Server:
         with self.log.open("w") as log:
             # In a session of its own, so that Ctrl-C reaches only us and the stop is orderly.
             self.process = subprocess.Popen(
-                command, env=installation.environment(self._scratch), stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command,
+                env=installation.environment(self._scratch),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
         self._unread = self.log.open(errors="replace")
 
@@ -107,7 +119,9 @@ class Server:
                 self._failure = self._failure or _unescape(line.rpartition('] "')[2].strip()).splitlines()[0]
         if status is not None:
             self._keep_log = True
-            raise StartupError(f"The server {what_failed}: {self._failure or f'it ended with status {status}'}. Its log is {self.log}")
+            raise StartupError(
+                f"The server {what_failed}: {self._failure or f'it ended with status {status}'}. Its log is {self.log}"
+            )
         return True
 
     def stop(self) -> None:
@@ -138,7 +152,9 @@ def _unescape(text: str) -> str:
 
 
 @contextlib.contextmanager
-def running_server(deployment: Deployment, addresses: Addresses, report: Report, tritonserver: str | None = None) -> Iterator[Server]:
+def running_server(
+    deployment: Deployment, addresses: Addresses, report: Report, tritonserver: str | None = None
+) -> Iterator[Server]:
     """Checks the deployment, starts a server for it, and yields once that answers."""
     installation = find_installation(tritonserver)
     addresses.claimed()

@@ -72,7 +72,9 @@ def _attend_in_torch(pages: Pages, layout: Layout, qkv: Tensor, heads: int, scal
 
     outputs = []
     lengths = [span.end - span.start for span in layout.spans]
-    for span, table, query, position in zip(layout.spans, tables, queries.split(lengths), positions.split(lengths), strict=True):
+    for span, table, query, position in zip(
+        layout.spans, tables, queries.split(lengths), positions.split(lengths), strict=True
+    ):
         table = table[: -(-span.end // block_size)]
         key = pages.keys[table].permute(1, 2, 0, 3).flatten(2)[:, :, : span.end].float()  # [kv_heads, dim, context]
         value = pages.values[table].transpose(0, 1).flatten(1, 2)[:, : span.end].float()  # [kv_heads, context, dim]

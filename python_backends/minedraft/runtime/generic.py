@@ -41,7 +41,9 @@ def _paged_attention(
             raise UnsupportedAttentionError(f"it uses {feature}")
     pages = paged.pool[module.layer_idx]
     if key.shape != value.shape or (key.shape[1], key.shape[3]) != pages.keys.shape[1:3]:
-        raise UnsupportedAttentionError(f"the keys and values of layer {module.layer_idx} do not have its config's shape")
+        raise UnsupportedAttentionError(
+            f"the keys and values of layer {module.layer_idx} do not have its config's shape"
+        )
     if arguments.get("sliding_window") not in (None, pages.window):
         raise UnsupportedAttentionError(f"the sliding window of layer {module.layer_idx} is not the one in its config")
     paged.layers_seen.append(module.layer_idx)
@@ -65,9 +67,15 @@ class GenericForward:
 
     def __call__(self, tokens: Tensor, layout: Layout, pool: list[Pages]) -> Tensor:
         paged = _PagedPass(self._kernels, pool, layout)
-        positions, wanted = (torch.from_numpy(each).to(tokens.device, torch.long) for each in (layout.positions, layout.wanted))
+        positions, wanted = (
+            torch.from_numpy(each).to(tokens.device, torch.long) for each in (layout.positions, layout.wanted)
+        )
         output = self._model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=wanted, paged_pass=paged
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=wanted,
+            paged_pass=paged,
         )
         if paged.layers_seen != list(range(len(pool))):
             raise UnsupportedAttentionError("not every layer attends once through transformers' attention interface")

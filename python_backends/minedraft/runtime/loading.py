@@ -63,8 +63,13 @@ def load_model(settings: WorkerSettings, *, drafting: bool = False, fuse: bool =
         max_model_len=size.max_model_len,
         block_size=settings.block_size,
         num_blocks=size.num_blocks,
+        weight_bytes=sizing.weight_bytes(settings, architecture, folder),
+        kv_bytes_per_token=sizing.block_bytes(settings, architecture) // settings.block_size,
+        kernels=f"{dtype_name}, {engine}",
     )
-    model = Model(info, device, kernels, forward, allocate_pool(architecture, size.num_blocks, settings.block_size, kv, device))
+    model = Model(
+        info, device, kernels, forward, allocate_pool(architecture, size.num_blocks, settings.block_size, kv, device)
+    )
     model.info = msgspec.structs.replace(info, pass_seconds=model.warm_up())
     logger.info(
         "%s: %s forward on %s; context %d, pool %d tokens; loaded in %.0f s",

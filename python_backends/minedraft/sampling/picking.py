@@ -44,7 +44,9 @@ def pick_tokens(kernels: Kernels | None, scores: Tensor, picks: Sequence[Pick]) 
         return tokens, (best - scores.logsumexp(dim=1)).exp()
     tokens, confidence = torch.empty(len(picks), dtype=torch.int32), torch.empty(len(picks), dtype=torch.float32)
     shape = (len(picks), scores.stride(0), scores.shape[1])
-    kernels.library.md_pick(kernels.team, scores.data_ptr(), *shape, keys.ctypes.data, tokens.data_ptr(), confidence.data_ptr())
+    kernels.library.md_pick(
+        kernels.team, scores.data_ptr(), *shape, keys.ctypes.data, tokens.data_ptr(), confidence.data_ptr()
+    )
     return tokens.long(), confidence
 
 

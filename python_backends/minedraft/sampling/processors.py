@@ -36,7 +36,9 @@ def _penalise(scores: Tensor, sampling: Sampling, context: Tensor) -> None:
     if sampling.repetition_penalty != 1:
         seen = context[context < len(scores)]
         values = scores[seen]
-        scores[seen] = torch.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
+        scores[seen] = torch.where(
+            values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty
+        )
     if sampling.frequency_penalty or sampling.presence_penalty:
         output = context[sampling.prompt_length :]
         ids, counts = output[output < len(scores)].unique(return_counts=True)

@@ -43,4 +43,6 @@ class Acceptance:
             for passed, tried, hope in zip(self._passed, self._tried, _HOPE, strict=True)
         )
         # The chance of a draft whose predecessors passed, trimmed ones included.
-        self.rate = sum(made * chance for made, chance in zip(self._made, self.calibration, strict=True)) / sum(self._made)
+        self.rate = sum(made * chance for made, chance in zip(self._made, self.calibration, strict=True)) / sum(
+            self._made
+        )

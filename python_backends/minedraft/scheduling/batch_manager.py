@@ -30,7 +30,10 @@ class BatchManager:
         larger = int(self.balance > 0)
         movable = [sequence for sequence in reversed(running) if sequence.batch == larger and not sequence.drafts]
         # Those that can be drafted belong in the skipped batch; the others lose nothing by leaving it.
-        movable.sort(key=lambda sequence: sequence.decoding and not sequence.awaits_first_token, reverse=larger != self.skip_batch)
+        movable.sort(
+            key=lambda sequence: sequence.decoding and not sequence.awaits_first_token,
+            reverse=larger != self.skip_batch,
+        )
         for sequence in movable[: abs(self.balance) // 2]:
             self._place(sequence, 1 - larger)
 

@@ -33,11 +33,18 @@ class Work(NamedTuple):
 class CostProfile(msgspec.Struct, forbid_unknown_fields=True):
     """Seconds for a call: `call_seconds`, each pass by its tokens, and attention by context."""
 
-    pass_seconds: list[tuple[int, float]]  # (tokens, seconds), ascending; linear between and beyond
+    pass_seconds: list[tuple[int, float]]  # (tokens, seconds); linear between and beyond
     call_seconds: float = _CALL_SECONDS
     read_seconds: float = 0.0
     pair_seconds: float = 0.0
     slowdown: float = 1.0  # while the other worker runs
+
+    def __post_init__(self) -> None:
+        sizes = [tokens for tokens, _ in self.pass_seconds]
+        if not sizes or sizes != sorted(set(sizes)) or min(map(min, self.pass_seconds)) <= 0:
+            raise ValueError("pass_seconds must be [tokens, seconds] pairs, both positive, with tokens ascending")
+        if min(self.call_seconds, self.read_seconds, self.pair_seconds, self.slowdown - 1) < 0:
+            raise ValueError("seconds cannot be negative, nor slowdown below 1")
 
     def one_pass(self, tokens: float) -> float:
         points = self.pass_seconds

@@ -20,7 +20,9 @@ _PREFILL_TOKENS = 128  # the size at which prefill costs are compared
 
 
 class Planner:
-    def __init__(self, settings: EngineSettings, scheduler: Scheduler, verifier: WorkerInfo, drafter: WorkerInfo | None) -> None:
+    def __init__(
+        self, settings: EngineSettings, scheduler: Scheduler, verifier: WorkerInfo, drafter: WorkerInfo | None
+    ) -> None:
         self.settings = settings
         self._scheduler = scheduler
         self._shared = drafter is None or Device.parse(verifier.device).overlaps(Device.parse(drafter.device))
@@ -46,7 +48,12 @@ class Planner:
         return self._plan
 
     def observe(
-        self, step: Step, verdict: Verdict | None, verify_seconds: float, proposal: Proposal | None, draft_seconds: float
+        self,
+        step: Step,
+        verdict: Verdict | None,
+        verify_seconds: float,
+        proposal: Proposal | None,
+        draft_seconds: float,
     ) -> None:
         """The seconds are those that the orchestrator waited, from the step's start."""
         shared = min(verify_seconds, draft_seconds)
@@ -71,7 +78,11 @@ class Planner:
         return self.verifier.profile.one_pass(_PREFILL_TOKENS) / self.drafter.profile.one_pass(_PREFILL_TOKENS)
 
     def _fixed(self) -> Plan:
-        mode, k, extra = Mode(self.settings.mode), self.settings.num_speculative_tokens, self.settings.extra_draft_tokens
+        mode, k, extra = (
+            Mode(self.settings.mode),
+            self.settings.num_speculative_tokens,
+            self.settings.extra_draft_tokens,
+        )
         return Plan(
             mode,
             k + extra,
@@ -117,7 +128,9 @@ class Planner:
             gains = [0.0, *accumulate(chances)]
             # At least one, or the acceptance would never be seen to change.
             counts = range(min(1, len(chances)), len(gains), 1 + len(gains) // 48)
-            return max((*counts, len(chances)), key=lambda count: gains[count] - rate * step_seconds(tokens + count, draft))
+            return max(
+                (*counts, len(chances)), key=lambda count: gains[count] - rate * step_seconds(tokens + count, draft)
+            )
 
         return Plan(mode, most, stop_below, self.acceptance.calibration, budget, self._prefill_ratio())
 
@@ -126,7 +139,9 @@ class Planner:
         drafter = self.drafter.profile
         upkeep = drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * self._prompt_tokens / self._output_tokens
         context = sum(len(sequence.tokens) for sequence in running) / len(running)
-        return Forecast(self.verifier.profile, drafter, self.acceptance.rate, len(running), context, upkeep * self._shared)
+        return Forecast(
+            self.verifier.profile, drafter, self.acceptance.rate, len(running), context, upkeep * self._shared
+        )
 
     def _retry_drafter(self, forecast: Forecast) -> None:
         """In `plain` nothing new is learnt about acceptance, so bad experience is forgotten now and then."""

@@ -140,7 +140,9 @@ class Scheduler:
         wishes = [Wish(sequence) for sequence in self.running if sequence in resting]
         self.batches.swap()
         step = Step(Mode.PARALLEL, verify, self._draft_call(plan, wishes, verify))
-        if step.verify is None and step.draft is None:  # the other batch waits for blocks, and this one cannot be drafted
+        if (
+            step.verify is None and step.draft is None
+        ):  # the other batch waits for blocks, and this one cannot be drafted
             step.verify = self._verify_call(plan, self.running)
         return step
 

@@ -26,4 +26,6 @@ def forwarded_error(message: str) -> Any:
 
 
 def _response(code: str, text: str) -> Any:
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{code}: {text}", getattr(pb_utils.TritonError, code)))
+    return pb_utils.InferenceResponse(
+        error=pb_utils.TritonError(f"{code}: {text}", getattr(pb_utils.TritonError, code))
+    )

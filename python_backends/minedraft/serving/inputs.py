@@ -22,8 +22,12 @@ class Inputs:
             parameters = parse_json(request.parameters() or "{}", "parameters")
         except UnicodeDecodeError:
             raise InvalidRequestError("parameters is not valid UTF-8") from None
-        self.own = {key.removeprefix(_OWN_PREFIX): value for key, value in parameters.items() if key.startswith(_OWN_PREFIX)}
-        self.parameters = {key: value for key, value in parameters.items() if not key.startswith((_OWN_PREFIX, "triton_"))}
+        self.own = {
+            key.removeprefix(_OWN_PREFIX): value for key, value in parameters.items() if key.startswith(_OWN_PREFIX)
+        }
+        self.parameters = {
+            key: value for key, value in parameters.items() if not key.startswith((_OWN_PREFIX, "triton_"))
+        }
 
     def one(self, name: str, default: Any = None) -> Any:
         values = self.lists.get(name)

@@ -41,7 +41,9 @@ class OneshotModel:
         ticket = secrets.token_hex(16)
         try:
             answer: dict[str, Any] = {}
-            for index, response in enumerate(_call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket)):
+            for index, response in enumerate(
+                _call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket)
+            ):
                 if response.has_error():
                     self._outbox.post(channel, partial(forwarded_error, response.error().message()), final=True)
                     return

@@ -46,7 +46,9 @@ class OrchestratorModel:
             import minedraft.engine.intake  # noqa: F401  (slow, so not at the first request)
         served_name = self._settings.served_model_name or args["model_name"]
         # vLLM's dashboards filter on the first two; those for Triton's vLLM backend on the others.
-        self._publisher = Publisher({"model_name": served_name, "engine": "0", "model": args["model_name"], "version": args["model_version"]})
+        self._publisher = Publisher(
+            {"model_name": served_name, "engine": "0", "model": args["model_name"], "version": args["model_version"]}
+        )
         self._outbox = Outbox()
         self._tickets: weakref.WeakValueDictionary[str, Request] = weakref.WeakValueDictionary()
         self._connection: tuple[EngineLoop, Intake] | None = None
@@ -77,12 +79,20 @@ class OrchestratorModel:
             from minedraft.engine.intake import Intake
 
             settings = self._settings
-            engine = Engine(settings, RemoteWorker("verifier"), RemoteWorker("drafter") if settings.use_drafter else None)
+            engine = Engine(
+                settings, RemoteWorker("verifier"), RemoteWorker("drafter") if settings.use_drafter else None
+            )
             target, draft = engine.verifier_info, engine.drafter_info
             intake = Intake(target, settings.enable_prefix_caching)
             if draft:
-                check_same_vocabulary(target.name, intake.tokenizer, draft.name, load_tokenizer(draft.name, Path(draft.folder)))
-            cache_config = {"block_size": target.block_size, "num_gpu_blocks": target.num_blocks, "enable_prefix_caching": settings.enable_prefix_caching}
+                check_same_vocabulary(
+                    target.name, intake.tokenizer, draft.name, load_tokenizer(draft.name, Path(draft.folder))
+                )
+            cache_config = {
+                "block_size": target.block_size,
+                "num_gpu_blocks": target.num_blocks,
+                "enable_prefix_caching": settings.enable_prefix_caching,
+            }
             self._publisher.start(engine.recorder.metrics, {name: str(value) for name, value in cache_config.items()})
             self._connection = EngineLoop(engine), intake
             gc.collect()
@@ -93,7 +103,11 @@ class OrchestratorModel:
         inputs = Inputs(triton_request)
         loop, intake = self._connect()
         if "control" in inputs.own:
-            loop.call(partial(self._control, loop.engine, parse_json(str(inputs.own["control"]), "minedraft_control"), channel))
+            loop.call(
+                partial(
+                    self._control, loop.engine, parse_json(str(inputs.own["control"]), "minedraft_control"), channel
+                )
+            )
             return
         if "ping" in inputs.own or "cancel" in inputs.own:
             if cancelled := self._tickets.get(str(inputs.own.get("cancel"))):

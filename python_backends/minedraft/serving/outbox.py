@@ -66,7 +66,9 @@ class Outbox:
                 logger.exception("a response could not be sent")
 
     def _poll(self) -> None:
-        for channel in [channel for channel in self._watched if channel.sender is None or channel.sender.is_cancelled()]:
+        for channel in [
+            channel for channel in self._watched if channel.sender is None or channel.sender.is_cancelled()
+        ]:
             self._watched.remove(channel)
             if channel.sender is not None and channel.on_cancel:
                 channel.on_cancel()

@@ -40,7 +40,10 @@ class ResponseBuilder:
     """For one request. `echo` is put before each choice's text."""
 
     def __init__(self, inputs: Inputs, requested: Iterable[str], vocabulary: Vocabulary, echo: str) -> None:
-        switched = ["text_output", *(name for switch, names in _SWITCHES.items() if inputs.one(switch) for name in names)]
+        switched = [
+            "text_output",
+            *(name for switch, names in _SWITCHES.items() if inputs.one(switch) for name in names),
+        ]
         # Older servers can crash while discarding an output that was not requested.
         self._names = [name for name in switched if name in set(requested)]
         self._vocabulary = vocabulary
@@ -80,7 +83,11 @@ class ResponseBuilder:
         return json.dumps(
             [
                 {
-                    id_: {"logprob": max(logprob, _LOWEST_LOGPROB), "rank": rank, "decoded_token": self._vocabulary.decode([id_])}
+                    id_: {
+                        "logprob": max(logprob, _LOWEST_LOGPROB),
+                        "rank": rank,
+                        "decoded_token": self._vocabulary.decode([id_]),
+                    }
                     for id_, logprob, rank in zip(entry.ids, entry.logprobs, entry.ranks, strict=True)
                 }
                 for entry in delta.logprobs

@@ -12,7 +12,14 @@ from minedraft.serving.inputs import Inputs
 from minedraft.serving.outputs import strings
 
 _LISTS = ("stop_words", "bad_words", "embedding_bias_words", "embedding_bias_weights")
-_NOT_SAMPLING = ("text_input", "stream", "exclude_input_in_output", "return_perf_metrics", "return_num_input_tokens", "return_num_output_tokens")
+_NOT_SAMPLING = (
+    "text_input",
+    "stream",
+    "exclude_input_in_output",
+    "return_perf_metrics",
+    "return_num_input_tokens",
+    "return_num_output_tokens",
+)
 
 
 class PreprocessModel:
@@ -33,7 +40,9 @@ def _respond(request: Any) -> Any:
             "always": np.array([True]),
         }
         requested = request.requested_output_names()
-        return pb_utils.InferenceResponse([pb_utils.Tensor(name, array[None]) for name, array in arrays.items() if name in requested])
+        return pb_utils.InferenceResponse(
+            [pb_utils.Tensor(name, array[None]) for name, array in arrays.items() if name in requested]
+        )
     except Exception as error:
         return error_response(error)
 

@@ -22,7 +22,9 @@ class Publisher:
         self._thread: threading.Thread | None = None
         try:
             self._families = {
-                family: pb_utils.MetricFamily(family.name, family.description, getattr(pb_utils.MetricFamily, family.kind.upper()))
+                family: pb_utils.MetricFamily(
+                    family.name, family.description, getattr(pb_utils.MetricFamily, family.kind.upper())
+                )
                 for family in FAMILIES
             }
         except pb_utils.TritonModelException as error:

@@ -43,7 +43,9 @@ class RemoteWorker:
         inputs = [pb_utils.Tensor("message", np.frombuffer(msgspec.msgpack.encode(batch), np.uint8))]
         inputs += (pb_utils.Tensor.from_dlpack(f"drafts_{index}", each.tensor) for index, each in enumerate(drafts))
         try:
-            response = pb_utils.InferenceRequest(model_name=self._name, inputs=inputs, requested_output_names=outputs).exec()
+            response = pb_utils.InferenceRequest(
+                model_name=self._name, inputs=inputs, requested_output_names=outputs
+            ).exec()
         except pb_utils.TritonModelException as error:
             raise WorkerError(f"the {self._name} cannot be reached: {error}") from None
         if response.has_error():

@@ -14,7 +14,13 @@ from minedraft.errors import FAILURE_MARK, PROGRESS_MARK, MineDraftError
 class _TritonLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         log = pb_utils.Logger
-        write = log.log_error if record.levelno >= logging.ERROR else log.log_warn if record.levelno >= logging.WARNING else log.log_info
+        write = (
+            log.log_error
+            if record.levelno >= logging.ERROR
+            else log.log_warn
+            if record.levelno >= logging.WARNING
+            else log.log_info
+        )
         write(PROGRESS_MARK + self.format(record))
 
 

@@ -35,7 +35,9 @@ class VerifierWorker:
             if row.sampling.logprobs is not None:  # of the model itself, before any processor
                 logprobs[index] = logits[len(picks) : len(picks) + span.logits].log_softmax(dim=1)
             context = penalty_context(row, computed[index])
-            picks += (Pick(row.sampling, position, context) for position in range(row.end - row.num_drafts, row.end + 1))
+            picks += (
+                Pick(row.sampling, position, context) for position in range(row.end - row.num_drafts, row.end + 1)
+            )
         picked = pick_tokens(self.model.kernels, logits, picks)[0].tolist()
 
         verdict = Verdict([])
@@ -45,9 +47,13 @@ class VerifierWorker:
             own = picked[first : first + span.logits]
             first += span.logits
             proposed = fed[fed_end - row.num_drafts : fed_end]
-            accepted = next((i for i, pair in enumerate(zip(own, proposed, strict=False)) if pair[0] != pair[1]), len(proposed))
+            accepted = next(
+                (i for i, pair in enumerate(zip(own, proposed, strict=False)) if pair[0] != pair[1]), len(proposed)
+            )
             verdict.tokens.append(own[: accepted + 1])
             if index in logprobs:
-                verdict.logprobs[index] = describe_logprobs(logprobs[index], verdict.tokens[-1], row.sampling.logprobs or 0)
+                verdict.logprobs[index] = describe_logprobs(
+                    logprobs[index], verdict.tokens[-1], row.sampling.logprobs or 0
+                )
         verdict.seconds = time.perf_counter() - started
         return verdict

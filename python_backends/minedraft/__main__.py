@@ -1,0 +1,3 @@
+from minedraft.cli.main import main
+
+raise SystemExit(main())

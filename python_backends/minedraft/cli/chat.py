@@ -1,0 +1,43 @@
+"""Chat with a model in the terminal."""
+
+import argparse
+import contextlib
+import sys
+
+from minedraft.cli.answering import connect, conversation, has_chat_template, print_answer
+from minedraft.cli.options import add_answer_arguments, parameters_from, report, server_url
+from minedraft.errors import MineDraftError
+from minedraft_client import DeadlineExceededError, InvalidRequestError
+
+add_arguments = add_answer_arguments
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() editing and history)
+    with server_url(arguments) as url, connect(url, arguments.timeout) as client:
+        if not has_chat_template(client):
+            raise MineDraftError("This model has no chat template. Use `minedraft generate` to continue a text.")
+        report("/clear starts again, /quit or Ctrl-D leaves, Ctrl-C stops an answer.")
+        history = conversation(arguments.system)
+        while (text := _ask()) not in ("/quit", "/exit"):
+            if text == "/clear":
+                history = conversation(arguments.system)
+            elif text:
+                asked = [*history, *conversation(None, text)]
+                try:
+                    answer, speed = print_answer(client, asked, parameters_from(vars(arguments)))
+                except KeyboardInterrupt:
+                    report("[stopped; that turn is forgotten]")
+                except (InvalidRequestError, DeadlineExceededError) as error:
+                    report(f"[{error}; /clear starts again]")
+                else:
+                    history = [*asked, {"role": "assistant", "content": answer.text}]
+                    report(speed)
+
+
+def _ask() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return "/quit"
