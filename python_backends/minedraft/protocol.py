@@ -12,6 +12,8 @@ import msgspec
 
 # Enough for drafts made ahead together with drafts made again after a wrong guess.
 MAX_DRAFT_TENSORS = 2
+# The passes that a worker times as it starts, for as long as they are quick.
+WARM_UP_TOKENS = (1, 4, 6, 12, 24, 48, 96, 192, 384)
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -59,8 +61,14 @@ class Batch(msgspec.Struct):
     # The rest is for the drafter.
     target_vocab_size: int = 0
     stop_below: float = 0.0  # a row stops once the chance that all its drafts pass is lower
+    pass_needs: float = 0.0  # all stop once their chances, above `stop_below`, add up to less
     calibration: tuple[float, ...] = ()  # see `chance`
     report_guesses: bool = False
+
+    def worth_drafting_on(self, survival: dict[int, float]) -> list[int]:
+        """The rows that get another draft, given each one's chance that all its drafts so far pass."""
+        hopeful = [row for row, value in survival.items() if value >= self.stop_below]
+        return hopeful if sum(survival[row] - self.stop_below for row in hopeful) >= self.pass_needs else []
 
 
 def confidence_bin(confidence: float, bins: int) -> int:

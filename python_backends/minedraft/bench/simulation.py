@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from minedraft.protocol import Batch, Proposal, Verdict, WorkerInfo, chance
+from minedraft.protocol import WARM_UP_TOKENS, Proposal, Verdict, WorkerInfo, chance
 from minedraft.scheduling.costs import CostProfile, Work, overlapped
 from minedraft.scheduling.planner import Planner
 from minedraft.scheduling.scheduler import Scheduler
@@ -14,7 +14,6 @@ from minedraft.settings import EngineSettings
 
 _RIGHT, _WRONG = 1, 0  # the target always picks _RIGHT
 _BLOCK_SIZE = 16
-_WARM_UP_TOKENS = (1, 4, 6, 12, 48, 256)
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class SimulatedWorker:
     kv_tokens: int = 1 << 20
 
     def info(self) -> WorkerInfo:
-        timings = tuple((tokens, self.costs.one_pass(tokens)) for tokens in _WARM_UP_TOKENS)
+        timings = tuple((tokens, self.costs.one_pass(tokens)) for tokens in WARM_UP_TOKENS)
         blocks = self.kv_tokens // _BLOCK_SIZE
         return WorkerInfo(
             name="simulated",
@@ -119,14 +118,29 @@ class Simulation:
         batch = call.batch
         proposal = Proposal([], max(1, *(row.picks for row in batch.rows)))
         drafts: list[int] = []
-        for sequence, row in zip(call.sequences, batch.rows, strict=True):
-            first = row.end - sequence.prompt_length
-            made = _until_doubtful(batch, self._fates[sequence][first : first + row.picks])
+        for made in self._fates_drafted(call):
             tokens = [_RIGHT if right else _WRONG for _, right in made]
             drafts += tokens + [_WRONG] * (proposal.width - len(tokens))
             proposal.confidences.append([confidence for confidence, _ in made])
             proposal.guesses.append(drafts[-proposal.width])
         return proposal, drafts
+
+    def _fates_drafted(self, call: Call) -> list[list[tuple[float, bool]]]:
+        batch = call.batch
+        made: list[list[tuple[float, bool]]] = [[] for _ in batch.rows]
+        survival = [1.0] * len(made)
+        live = [index for index, row in enumerate(batch.rows) if row.picks]
+        while live:
+            for index in live:
+                sequence = call.sequences[index]
+                made[index].append(
+                    self._fates[sequence][batch.rows[index].end - sequence.prompt_length + len(made[index])]
+                )
+                survival[index] *= chance(made[index][-1][0], batch.calibration)
+            live = batch.worth_drafting_on(
+                {index: survival[index] for index in live if len(made[index]) < batch.rows[index].picks}
+            )
+        return made
 
     def _verify(self, call: Call, outcome: Outcome) -> Verdict:
         drafts = [token for tensor in call.tensors for token in tensor]
@@ -141,12 +155,3 @@ class Simulation:
                 del self._fates[sequence]
         self.scheduler.verified(call)
         return verdict
-
-
-def _until_doubtful(batch: Batch, fates: list[tuple[float, bool]]) -> list[tuple[float, bool]]:
-    survival = 1.0
-    for count, (confidence, _) in enumerate(fates, 1):
-        survival *= chance(confidence, batch.calibration)
-        if survival < batch.stop_below:
-            return fates[:count]
-    return fates

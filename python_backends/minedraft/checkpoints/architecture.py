@@ -36,7 +36,7 @@ class Architecture:
     head_dim: int
     windows: tuple[int, ...]  # for each layer; 0 sees everything
     dtype: str
-    static_rope_length: int | None  # past this length, RoPE's frequencies depend on the length
+    exact_up_to: tuple[int, str] | None  # a length past which we cannot be exact, and why
 
 
 def refusal(name: str, reason: str) -> StartupError:
@@ -64,18 +64,22 @@ def read_architecture(name: str, folder: Path, overrides: dict[str, Any]) -> Arc
         vocab_size=text.vocab_size,
         context=text.max_position_embeddings,
         heads=heads,
-        kv_heads=getattr(text, "num_key_value_heads", None) or (1 if getattr(text, "multi_query", False) else heads),
+        kv_heads=_declared(text, "num_key_value_heads") or (1 if _declared(text, "multi_query") else heads),
         head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
         windows=_windows(name, text),
         dtype=dtype if dtype in ("bfloat16", "float16") else "float32",
-        static_rope_length=_static_rope_length(text),
+        exact_up_to=_exact_up_to(text),
     )
 
 
+def _declared(config: Any, key: str) -> Any:
+    """None for a key that the family does not have, which its model code ignores."""
+    known = key in inspect.signature(type(config).__init__).parameters or key in config.attribute_map
+    return getattr(config, key) if known else None
+
+
 def _windows(name: str, config: Any) -> tuple[int, ...]:
-    # A key that the family does not declare is one that its model code ignores.
-    declared = inspect.signature(type(config).__init__).parameters
-    window = (config.sliding_window or 0) if "sliding_window" in declared else 0
+    window = _declared(config, "sliding_window") or 0
     kinds = getattr(config, "layer_types", None)
     if not kinds:
         return (window,) * int(config.num_hidden_layers)
@@ -84,12 +88,16 @@ def _windows(name: str, config: Any) -> tuple[int, ...]:
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds[: config.num_hidden_layers])
 
 
-def _static_rope_length(config: Any) -> int | None:
+def _exact_up_to(config: Any) -> tuple[int, str] | None:
     rope = getattr(config, "rope_parameters", None) or {}
-    lengths = []
+    limits = []
     for part in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        length = config.max_position_embeddings
         if part.get("rope_type") == "longrope":
-            lengths.append(part.get("original_max_position_embeddings", config.max_position_embeddings))
+            limits.append((part.get("original_max_position_embeddings", length), "its dynamic RoPE changes"))
         elif "dynamic" in part.get("rope_type", ""):
-            lengths.append(config.max_position_embeddings)
-    return min(lengths, default=None)
+            limits.append((length, "its dynamic RoPE changes"))
+    if (window := getattr(config, "sliding_window", None)) and not _declared(config, "sliding_window"):
+        # transformers' generate would honour it and its forward pass would not.
+        limits.append((window, "its config has a sliding window that its family lacks, so its output is undefined"))
+    return min(limits, default=None)

@@ -42,14 +42,15 @@ def block_bytes(settings: WorkerSettings, architecture: Architecture) -> int:
 def context_length(settings: WorkerSettings, architecture: Architecture, *, drafting: bool) -> int:
     """The longest sequence to serve. A drafter may fall short of it: its requests go on without drafts."""
     length = settings.max_model_len or architecture.context
+    exact, reason = architecture.exact_up_to or (length, "")
     if drafting:
-        return min(length, architecture.context, architecture.static_rope_length or length)
+        return min(length, architecture.context, exact)
     if length > architecture.context:
         raise StartupError(
             f"--max-model-len {length} is beyond the {architecture.context} positions of '{settings.model}'."
         )
-    if (static := architecture.static_rope_length) and length > static:
-        raise refusal(settings.model, f"its dynamic RoPE changes past {static} tokens; pass --max-model-len {static}")
+    if length > exact:
+        raise refusal(settings.model, f"{reason} past {exact} tokens; pass --max-model-len {exact}")
     if settings.num_kv_blocks and settings.num_kv_blocks * settings.block_size < length:
         raise StartupError(
             f"The KV pool is too small for one request: {settings.num_kv_blocks} blocks of {settings.block_size} hold "

@@ -35,7 +35,7 @@ def draft_with_model(model: Model, batch: Batch, forwarded: Sequence[Tensor]) ->
         for index, value in zip(live, confidence.tolist(), strict=True):
             confidences[index].append(value)
             survival[index] *= chance(value, batch.calibration)
-        live = [index for index in live if made + 1 < rows[index].picks and survival[index] >= batch.stop_below]
+        live = batch.worth_drafting_on({index: survival[index] for index in live if made + 1 < rows[index].picks})
         if not live:
             break
         spans = [Span(rows[index].end + made, rows[index].end + made + 1, rows[index].blocks, 1) for index in live]

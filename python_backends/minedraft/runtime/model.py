@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from minedraft.errors import WorkerError
-from minedraft.protocol import Row, WorkerInfo
+from minedraft.protocol import WARM_UP_TOKENS, Row, WorkerInfo
 from minedraft.runtime.attention import Pages
 from minedraft.runtime.layout import Layout, Span
 from minedraft.runtime.native.kernels import Kernels
@@ -49,8 +49,8 @@ class Model:
         """Times passes of growing size, which gives the planner its first idea of the costs."""
         timings: list[tuple[int, float]] = []
         size = self.info.block_size
-        for count in (1, 4, 6, 12, 48, 256):
-            if count > self.info.max_model_len or (timings and timings[-1][1] > 0.15 and count > 12):
+        for count in WARM_UP_TOKENS:
+            if count > self.info.max_model_len or (timings and timings[-1][1] > 0.05 and count > 12):
                 break
             span = Span(0, count, list(range(-(-count // size))), count)
             tokens = torch.arange(count, device=self.device) % self.info.vocab_size

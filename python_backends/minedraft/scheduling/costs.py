@@ -52,7 +52,7 @@ class CostProfile(msgspec.Struct, forbid_unknown_fields=True):
             return points[0][1]
         index = min(bisect_right(points, (tokens,)), len(points) - 1)
         (left, low), (right, high) = points[index - 1], points[index]
-        return low + max(0.0, high - low) * (tokens - left) / (right - left)
+        return max(min(low, high), low + (high - low) * (tokens - left) / (right - left))
 
     def seconds(self, work: Work) -> float:
         attention = work.reads * self.read_seconds + work.pairs * self.pair_seconds
@@ -88,7 +88,7 @@ class CostLearner:
             share = (tokens - _KNOTS[index - 1]) / (_KNOTS[index] - _KNOTS[index - 1])
             features[index - 1] += 1 - share
             features[index] += share
-        alone = float(features @ self._weights)
+        alone = max(float(features @ self._weights), 1e-6)
         if overlap > 0.2:
             speed = (alone / seconds - (1 - overlap)) / overlap
             self._slowdown = 1 / (0.9 / self._slowdown + 0.1 * min(max(speed, 0.3), 1.0))
@@ -98,11 +98,15 @@ class CostLearner:
         variance = features @ spread + (0.1 * alone) ** 2
         # One stall of the machine must not bend the curve.
         error = min(max(error, -2 * variance**0.5), 2 * variance**0.5)
-        self._weights = np.maximum(self._weights + spread * (error / variance), 0)
+        self._weights += spread * (error / variance)
         self._covariance -= np.outer(spread, spread) / variance
+        for index in np.flatnonzero(self._weights < 0):
+            # No cost is negative. Moving the others with it keeps what was just learnt.
+            column = self._covariance[index]
+            self._weights -= column * min(0, self._weights[index] / column[index])
         self.profile = self._export()
 
     def _export(self) -> CostProfile:
-        curve = np.maximum.accumulate(np.maximum(self._weights[:-3], 1e-7)).tolist()
-        call, read, pair = self._weights[-3:].tolist()
+        curve = np.maximum(self._weights[:-3], 1e-7).tolist()
+        call, read, pair = np.maximum(self._weights[-3:], 0).tolist()
         return CostProfile(list(zip(_KNOTS, curve, strict=True)), call, read, pair, self._slowdown)

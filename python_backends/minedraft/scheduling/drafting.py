@@ -32,7 +32,8 @@ class Drafting:
         self, plan: Plan, wishes: list[Wish], others: Iterable[Sequence], tokens: int, prefill_tokens: int
     ) -> Call | None:
         """Drafts for `wishes` and catches up on `others`, in a first pass of `tokens` at most."""
-        call = Call(Batch([], self.target_vocab_size, plan.stop_below, plan.calibration, any(w.ahead for w in wishes)))
+        ahead = any(wish.ahead for wish in wishes)
+        call = Call(Batch([], self.target_vocab_size, plan.stop_below, plan.pass_needs, plan.calibration, ahead))
         claimed: set[bytes] = set()
         # Those that are caught up go first, so that one long prompt cannot crowd them out.
         ready_first = sorted(wishes, key=lambda wish: self.lag(wish.sequence) > _USUAL_LAG)

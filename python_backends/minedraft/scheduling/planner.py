@@ -16,6 +16,7 @@ _REPLAN_STEPS = 4
 _EXTRA_DRAFTS = 2  # beyond the best fixed k, for the rows whose confidence holds up
 _RETRY_SHARE = 0.02  # of the time in `plain`, spent on seeing whether the drafter has become useful
 _RETRY_ROUNDS = 8
+_USUAL_ANSWER = 128  # tokens
 _PREFILL_TOKENS = 128  # the size at which prefill costs are compared
 
 
@@ -34,7 +35,7 @@ class Planner:
         self._planned_for = (-1, settings)
         self._age = 0
         self._plain_seconds = 0.0
-        self._prompt_tokens, self._output_tokens = 64.0, 64.0  # recent ones
+        self._best_left_out = 0.0  # the chance of the likeliest draft that was trimmed, of late
 
     def plan(self) -> Plan:
         running = self._scheduler.running
@@ -67,10 +68,6 @@ class Planner:
             if rounds:
                 self.acceptance.observe(rounds)
             self._plain_seconds = 0 if rounds else self._plain_seconds + verify_seconds
-            output = sum(map(len, verdict.tokens))
-            keep = 1 / (1 + output / (500 + 200 * len(self._scheduler.running)))
-            self._output_tokens = self._output_tokens * keep + output
-            self._prompt_tokens = self._prompt_tokens * keep + sum(len(row.tokens) - 1 for row, _, _ in rows)
 
     def _prefill_ratio(self) -> float:
         if self._shared:
@@ -122,22 +119,31 @@ class Planner:
 
         token_seconds = (step_seconds(rows * (k + 1), draft) - step_seconds(rows, draft)) / (rows * k)
         pass_seconds = step_seconds(rows * (k + 1), forecast.draft(rows, k + 1)) - step_seconds(rows * (k + 1), draft)
-        stop_below = rate * (token_seconds + pass_seconds / rows) / max(forecast.acceptance, 0.01)
+        # A further draft must beat its time in the verifier, and the drafts that the budget leaves out already.
+        worth = max(rate * token_seconds, self._best_left_out)
+        acceptance = max(forecast.acceptance, 0.01)
 
         def budget(tokens: int, drafted_rows: int, chances: list[float]) -> int:
             gains = [0.0, *accumulate(chances)]
             # At least one, or the acceptance would never be seen to change.
             counts = range(min(1, len(chances)), len(gains), 1 + len(gains) // 48)
-            return max(
-                (*counts, len(chances)), key=lambda count: gains[count] - rate * step_seconds(tokens + count, draft)
-            )
+            count = max((*counts, len(chances)), key=lambda n: gains[n] - rate * step_seconds(tokens + n, draft))
+            self._best_left_out += 0.3 * ([*chances, 0.0][count] - self._best_left_out)
+            return count
 
-        return Plan(mode, most, stop_below, self.acceptance.calibration, budget, self._prefill_ratio())
+        calibration, ratio = self.acceptance.calibration, self._prefill_ratio()
+        return Plan(mode, most, worth / acceptance, rate * pass_seconds / acceptance, calibration, budget, ratio)
 
     def _forecast(self) -> Forecast:
         running = self._scheduler.running
         drafter = self.drafter.profile
-        upkeep = drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * self._prompt_tokens / self._output_tokens
+        prompts = sum(each.prompt_length - each.cached_tokens for each in running)
+        # On average a running request is half way through its answer.
+        answers = sum(
+            min(each.max_length - each.prompt_length, max(_USUAL_ANSWER, 2 * (len(each.tokens) - each.prompt_length)))
+            for each in running
+        )
+        upkeep = drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * prompts / answers
         context = sum(len(sequence.tokens) for sequence in running) / len(running)
         return Forecast(
             self.verifier.profile, drafter, self.acceptance.rate, len(running), context, upkeep * self._shared

@@ -68,7 +68,7 @@ class Scheduler:
         promised = sum(self.pool.missing(each.target, len(each.tokens)) for each in self.running)
         while self.waiting and len(self.running) < self.max_running:
             sequence = self.waiting[0]
-            adopted = self.pool.adopt(sequence, sequence.target)
+            self.pool.adopt(sequence, sequence.target)
             promised += self.pool.missing(sequence.target, len(sequence.tokens))
             if promised > self.pool.available:
                 self.pool.release(sequence.target)
@@ -77,7 +77,7 @@ class Scheduler:
             self.batches.join(sequence)
             if not sequence.preemptions:
                 self.totals.cache_queries += sequence.prompt_length
-                self.totals.cache_hits += adopted
+                self._count_hit(sequence, sequence.target.computed)
 
     def schedule(self, plan: Plan) -> Step:
         """Call `admit` first. The step has at least one call unless nothing is running."""
@@ -195,8 +195,7 @@ class Scheduler:
         claimed: set[bytes] = set()  # a block that another is about to compute is worth waiting for
         for sequence in sequences:
             progress = sequence.target
-            adopted = self.pool.adopt(sequence, progress)
-            self.totals.cache_hits += 0 if sequence.preemptions else adopted
+            self._count_hit(sequence, self.pool.adopt(sequence, progress))
             end = min(len(sequence.tokens), progress.computed + tokens, self.pool.room(progress))
             if end > progress.computed and self.pool.next_hash(sequence, progress) not in claimed:
                 claimed.update(self.pool.coming_hashes(sequence, progress))
@@ -204,6 +203,11 @@ class Scheduler:
                 tokens -= end - progress.computed
                 chunks.append((sequence, end))
         return chunks
+
+    def _count_hit(self, sequence: Sequence, tokens: int) -> None:
+        if not sequence.preemptions:
+            sequence.cached_tokens += tokens
+            self.totals.cache_hits += tokens
 
     def _make_room(self, sequence: Sequence) -> bool:
         """For its last token, at the cost of younger sequences. False if it is preempted itself."""

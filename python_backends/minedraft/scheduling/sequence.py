@@ -37,6 +37,7 @@ class Sequence:
     draft: Progress = field(default_factory=Progress)
     drafts: Drafts | None = None
     batch: int | None = None  # None unless running
+    cached_tokens: int = 0  # of its prompt, found in the target's prefix cache
     preemptions: int = 0
     finished: bool = False
 

@@ -23,7 +23,8 @@ Budget = Callable[[int, int, list[float]], int]
 class Plan:
     mode: Mode
     k: int = 0
-    stop_below: float = 0.0  # see `Batch`
+    stop_below: float = 0.0  # for these three, see `Batch`
+    pass_needs: float = 0.0
     calibration: tuple[float, ...] = ()
     budget: Budget | None = None
     # Drafter prefill tokens that fit beside each of the verifier's without delaying a first token.

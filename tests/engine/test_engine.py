@@ -1,0 +1,269 @@
+"""The engine on tiny models: every parameter in every mode, the prefix cache, and failures."""
+
+import random
+import threading
+
+import pytest
+import torch
+
+from minedraft.engine import metrics as names
+from minedraft.engine.loop import EngineLoop
+from minedraft.errors import CancelledError, InvalidRequestError, WorkerError
+from minedraft.protocol import Batch, Row
+from support import models
+from support.engines import MODES, SPECULATIVE_MODES, Described, Harness, load_worker
+
+PROMPTS = [random.Random(length).choices(range(4, models.VOCAB_SIZE), k=length) for length in (1, 5, 8, 17, 40)]
+PARAMETERS = [
+    {},
+    {"temperature": 1.0, "seed": 1},
+    {"temperature": 0.7, "seed": -5, "top_p": 0.8},
+    {"temperature": 2.0, "seed": 2**63 + 9, "top_k": 4},
+    {"temperature": 1.5, "seed": 3, "min_p": 0.1},
+    {"repetition_penalty": 1.8},
+    {"repetition_penalty": 0.4, "temperature": 1.0, "seed": 4},
+    {"presence_penalty": -2, "frequency_penalty": 0.7},
+    {"frequency_penalty": -1.5, "temperature": 0.8, "seed": 6},
+    {"logit_bias": {50: 6, 51: 5, 2: -100}},
+    {"logit_bias": {2: 100}, "min_tokens": 7},
+    {"logit_bias": {77: 100}, "stop_token_ids": [77], "min_tokens": 5},
+]
+
+
+@pytest.mark.parametrize("parameters", PARAMETERS, ids=str)
+def test_every_mode_and_k_gives_the_targets_own_output(tiny_pair, tiny_oracle, parameters):
+    plain = Harness(tiny_pair[0]).generate_all(PROMPTS, max_tokens=24, **parameters)
+    for prompt, answer in zip(PROMPTS, plain, strict=True):
+        tiny_oracle.check(prompt, answer.ids, **parameters)
+    for mode in SPECULATIVE_MODES:
+        for k, extra in ((1, 0), (3, 2), (8, 0)):
+            harness = Harness(*tiny_pair, mode, k, extra_draft_tokens=extra, max_num_seqs=4, max_num_batched_tokens=24)
+            answers = harness.generate_all(PROMPTS, stagger=1, max_tokens=24, **parameters)
+            assert [(each.ids, each.text, each.reason) for each in answers] == [
+                (each.ids, each.text, each.reason) for each in plain
+            ]
+            if mode != "auto":
+                assert 0 < harness.metric(names.ACCEPTED) <= harness.metric(names.DRAFT_TOKENS)
+
+
+@pytest.mark.parametrize("parameters", PARAMETERS, ids=str)
+def test_the_drafter_applies_the_same_processors_and_noise(tiny_pair, tiny_folders, parameters):
+    twin = load_worker(tiny_folders[0], drafting=True)
+    for mode in ("parallel", "ahead"):
+        harness = Harness(tiny_pair[0], twin, mode)
+        harness.generate_all(PROMPTS, max_tokens=24, **parameters)
+        assert harness.metric(names.ACCEPTED) == harness.metric(names.DRAFT_TOKENS) > 0
+
+
+def test_trimming_happens_and_changes_nothing(tiny_pair, tiny_oracle):
+    harness = Harness(*tiny_pair, "parallel", 2, extra_draft_tokens=3)
+    answers = harness.generate_all(PROMPTS, max_tokens=40, ignore_eos=True)
+    assert [answer.ids for answer in answers] == [tiny_oracle.greedy(prompt, 40) for prompt in PROMPTS]
+    assert harness.metric(names.DRAFT_TOKENS) < harness.metric(names.DRAFTS_MADE) / 2
+    assert harness.metric(names.ACCEPTED_AT, "2") > 0  # some rows got more than k
+
+
+def test_the_drafter_stops_when_its_confidence_falls(tiny_pair):
+    rows = [Row(0, prompt, list(range(16 * index, 16 * index + 16)), picks=8) for index, prompt in enumerate(PROMPTS)]
+    proposal, _ = tiny_pair[1].draft(Batch(rows, models.VOCAB_SIZE, stop_below=0.2), [])
+    assert len({len(row) for row in proposal.confidences}) > 1
+    for row in proposal.confidences:
+        survival = torch.tensor(row).cumprod(0)
+        assert (survival[:-1] >= 0.2).all() and (len(row) == 8 or survival[-1] < 0.2)
+
+
+@pytest.mark.parametrize("eos", models.EOS_IDS)
+def test_every_eos_id_of_the_generation_config_ends_a_request(tiny_pair, eos):
+    harness = Harness(*tiny_pair)
+    ended = harness.generate(PROMPTS[1], logit_bias={eos: 100})
+    assert (ended.ids, ended.text, ended.reason) == ([eos], "", "stop")
+    ignored = harness.generate(
+        PROMPTS[1], logit_bias={eos: 100}, ignore_eos=True, max_tokens=3, skip_special_tokens=False
+    )
+    assert (ignored.ids, ignored.text, ignored.reason) == ([eos] * 3, models.SPECIAL[eos] * 3, "length")
+
+
+def test_min_tokens_holds_back_stop_strings_too(tiny_pair, tiny_oracle):
+    (letter,) = tiny_oracle.encode("x")
+    answer = Harness(*tiny_pair).generate(PROMPTS[1], logit_bias={letter: 100}, stop="x", min_tokens=5)
+    assert (answer.text, len(answer.ids), answer.reason) == ("xxxxx", 6, "stop")
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+def test_choices_differ_and_share_their_prompt(tiny_pair, tiny_oracle, mode, caching):
+    harness, prompt, parameters = (
+        Harness(*tiny_pair, mode, enable_prefix_caching=caching),
+        PROMPTS[4],
+        {"temperature": 1.5, "seed": 8},
+    )
+    answer = harness.submit(prompt, n=4, max_tokens=12, ignore_eos=True, **parameters)
+    harness.step(3)
+    tables = [choice.sequence.target.blocks for choice in answer.request.choices]
+    assert all(table[:9] == tables[0][:9] for table in tables) and len(tables[0]) >= 10
+    harness.finish()
+    for choice in range(4):
+        tiny_oracle.check(prompt, answer.ids_of(choice), choice, **parameters)
+    assert len({tuple(answer.ids_of(choice)) for choice in range(4)}) == 4
+    assert (harness.scheduler.pool.cached > 0) == caching
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_a_chats_history_is_computed_once(tiny_pair, tiny_oracle, caching):
+    harness = Harness(*tiny_pair, enable_prefix_caching=caching)
+    history = PROMPTS[4] + harness.generate(PROMPTS[4], max_tokens=21, ignore_eos=True).ids + [9, 9]
+    assert harness.generate(history, max_tokens=8, ignore_eos=True).ids == tiny_oracle.greedy(history, 8)
+    assert harness.metric(names.CACHE_HITS) == 60 * caching
+
+
+def test_unseeded_requests_differ(tiny_pair):
+    first, second = Harness(*tiny_pair).generate_all([PROMPTS[1]] * 2, temperature=3, max_tokens=20, ignore_eos=True)
+    assert first.ids != second.ids
+
+
+def test_a_full_drafter_pool_drops_speculation_and_preempts_nobody(tiny_pair, tiny_oracle):
+    harness = Harness(tiny_pair[0], Described(tiny_pair[1], num_blocks=8), "parallel")
+    answers = harness.generate_all(PROMPTS, max_tokens=20, ignore_eos=True)
+    assert [answer.ids for answer in answers] == [tiny_oracle.greedy(prompt, 20) for prompt in PROMPTS]
+    assert answers[0].request.draft_tokens > 0 == answers[4].request.draft_tokens == harness.metric(names.PREEMPTIONS)
+
+
+class Sealed:
+    """Drafts that have a length and nothing else: to index, iterate or convert them is an error."""
+
+    __slots__ = ("__length",)
+
+    def __init__(self, length):
+        self.__length = length
+
+    def __len__(self):
+        return self.__length
+
+
+class SealingWorkers(Described):
+    def __init__(self, worker, vault):
+        super().__init__(worker)
+        self.vault = vault
+
+    def draft(self, batch, drafts):
+        proposal, tensor = self._worker.draft(batch, [self.vault[each] for each in drafts])
+        assert not proposal.guesses and all(isinstance(value, float) for row in proposal.confidences for value in row)
+        self.vault[sealed := Sealed(len(tensor))] = tensor
+        return proposal, sealed
+
+    def verify(self, batch, drafts):
+        return self._worker.verify(batch, [self.vault[each] for each in drafts])
+
+
+@pytest.mark.parametrize("mode", ["sequential", "parallel"])
+def test_drafts_reach_the_verifier_without_the_orchestrator_reading_them(tiny_pair, tiny_oracle, mode):
+    vault = {}
+    harness = Harness(*(SealingWorkers(worker, vault) for worker in tiny_pair), mode, 3, extra_draft_tokens=1)
+    answers = harness.generate_all(PROMPTS, stagger=2, max_tokens=24, ignore_eos=True)
+    assert [answer.ids for answer in answers] == [tiny_oracle.greedy(prompt, 24) for prompt in PROMPTS]
+    assert harness.metric(names.ACCEPTED) > 30
+
+
+class Meeting(Described):
+    """While `barrier` is set, a call goes on only once the other worker's has begun too."""
+
+    barrier = None
+
+    def __getattr__(self, name):
+        if self.barrier:
+            self.barrier.wait(timeout=20)
+        return super().__getattr__(name)
+
+
+def test_both_workers_are_called_at_once_on_different_batches(tiny_pair):
+    workers = [Meeting(worker) for worker in tiny_pair]
+    harness = Harness(*workers, "parallel")
+    answers = [harness.submit(prompt, max_tokens=100, ignore_eos=True) for prompt in PROMPTS[:4]]
+    harness.step(2)
+    workers[0].barrier = workers[1].barrier = threading.Barrier(2)
+    verified = []
+    for _ in range(4):
+        before = [len(answer.outputs) for answer in answers]
+        harness.step()
+        verified.append({index for index, answer in enumerate(answers) if len(answer.outputs) > before[index]})
+    assert verified[:2] == verified[2:] and len(verified[0]) == 2 and verified[0] | verified[1] == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_long_prompt_stalls_no_stream_and_the_drafter_delays_no_first_token(tiny_pair, mode):
+    harness = Harness(*tiny_pair, mode, max_num_seqs=4, max_num_batched_tokens=16, bench_controls=True)
+    stream = harness.submit(PROMPTS[1], max_tokens=240, ignore_eos=True)
+    harness.step(4)
+    harness.engine.recorder.timeline.clear()
+    long, before = harness.submit(list(range(4, 204)), max_tokens=8), len(stream.outputs)
+    while not long.outputs:
+        harness.step()
+    steps = harness.engine.recorder.timeline
+    passes = [step for step in steps if step.verifier_tokens]
+    assert len(passes) > 12 and len(stream.outputs) - before >= len(passes) // 2
+    assert all(step.drafter_tokens <= 6 for step in steps if not step.verifier_tokens)
+
+
+class Failing(Described):
+    failures = 0
+
+    def __getattr__(self, name):
+        def fail(*_):
+            raise WorkerError("gone")
+
+        self.failures -= 1
+        return fail if self.failures >= 0 else super().__getattr__(name)
+
+
+@pytest.mark.parametrize("mode", ["sequential", "parallel", "ahead"])
+def test_a_failed_drafter_costs_only_speed_and_a_failed_verifier_only_its_requests(tiny_pair, tiny_oracle, mode):
+    verifier, drafter = map(Failing, tiny_pair)
+    harness = Harness(verifier, drafter, mode)
+    answers = [harness.submit(prompt, max_tokens=40, ignore_eos=True) for prompt in PROMPTS]
+    harness.step(4)
+    drafter.failures = 1
+    harness.finish()
+    assert [answer.ids for answer in answers] == [tiny_oracle.greedy(prompt, 40) for prompt in PROMPTS]
+    assert harness.metric(names.FAILURES, "drafter") == 1
+    verifier.failures = 1
+    assert isinstance(harness.generate(PROMPTS[4], n=2).error, WorkerError)
+    assert harness.generate(PROMPTS[4], ignore_eos=True).ids == tiny_oracle.greedy(PROMPTS[4], 16)
+
+
+def test_an_internal_error_answers_every_request(tiny_pair):
+    harness = Harness(Described(tiny_pair[0]))
+    harness.engine.planner = None
+    loop, first = EngineLoop(Harness(tiny_pair[0]).engine), harness.submit(PROMPTS[0])
+    loop.call(lambda: setattr(loop, "engine", harness.engine))
+    while not first.outputs:
+        threading.Event().wait(0.01)
+    later = Harness(tiny_pair[0]).submit(PROMPTS[0])
+    loop.submit(later.request)
+    loop.abort(first.request, CancelledError())
+    loop.stop()
+    assert "internal error" in str(first.error) and "internal error" in str(later.error)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "parameters", "message"),
+    [
+        ([], {}, "input_ids is empty"),
+        ([5, models.VOCAB_SIZE], {}, "input_ids has the token id 260"),
+        ([-1], {}, "input_ids has the token id -1"),
+        ([5], {"logit_bias": {260: 1}}, "logit_bias has the token id 260"),
+        ([5], {"stop_token_ids": [999]}, "stop_token_ids has the token id 999"),
+        ([5], {"stop_token_ids": list(range(260)), "min_tokens": 1}, "min_tokens cannot be met"),
+    ],
+)
+def test_a_request_that_does_not_suit_the_model_is_refused(tiny_pair, prompt, parameters, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        Harness(*tiny_pair).submit(prompt, **parameters)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [Row(0, [5] * 5, [0]), Row(0, [5], [512]), Row(0, [5], [-1]), Row(-1, [5], [0]), Row(0, [5], [0], num_drafts=2)],
+)
+def test_a_worker_refuses_a_row_that_would_write_outside_its_pool(tiny_pair, row):
+    with pytest.raises(WorkerError):
+        tiny_pair[0].verify(Batch([row]), [])

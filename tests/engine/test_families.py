@@ -1,0 +1,175 @@
+"""Each family against transformers' eager attention in float32, and the models that are refused."""
+
+import json
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+
+from minedraft.errors import StartupError
+from minedraft.runtime.fused import FusedForward
+from minedraft.runtime.layout import Span
+from minedraft.runtime.native.build import supported_instruction_sets
+from support import models
+from support.engines import Harness, load_worker
+from support.oracle import Oracle
+
+MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+FUSED = {
+    "llama": ("llama", {}),
+    "llama 3, tied, with biases": (
+        "llama",
+        {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": YARN}),
+    "mistral (field case 21)": ("mistral", {"sliding_window": 8}),
+}
+GENERIC = {
+    "gemma2": (
+        "gemma2",
+        {
+            **MIXED,
+            "head_dim": 32,
+            "attn_logit_softcapping": 1.5,
+            "final_logit_softcapping": 12.0,
+            "query_pre_attn_scalar": 20,
+        },
+    ),
+    "gemma3": ("gemma3_text", {**MIXED, "head_dim": 32}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 8, "intermediate_size": 96}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "phi3": ("phi3", {"sliding_window": 8}),
+    "granite, which scales its logits": ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
+}
+FAMILIES = FUSED | GENERIC
+PROMPTS = [list(range(10, 23)), [200], list(range(90, 40, -2))]
+
+
+def saved(name, folder):
+    family, changes = FAMILIES[name]
+    model = models.tiny_model(models.tiny_config(family, **changes))
+    return models.save(model, folder / "target"), models.save(models.blurred(model), folder / "drafter")
+
+
+@torch.inference_mode()
+def paged_logits(worker, tokens):
+    """In chunks of 11, 1 and 28, through scattered blocks."""
+    blocks = list(range(30, 0, -3))
+    return torch.cat(
+        [
+            worker.model.run(torch.tensor(tokens[start:end]), [Span(start, end, blocks, end - start)])
+            for start, end in ((0, 11), (11, 12), (12, 40))
+        ]
+    )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_and_tokens_equal_transformers(name, tmp_path, monkeypatch):
+    target, drafter = saved(name, tmp_path)
+    oracle, tokens = Oracle(target), list(range(5, 205, 5))
+    expected = oracle.model(torch.tensor([tokens])).logits[0]
+    assert expected.std() > 2
+    verifier = load_worker(target)
+    assert isinstance(verifier.model.forward, FusedForward) == (name in FUSED and verifier.model.kernels is not None)
+    others = [load_worker(target, fuse=False)] if name in FUSED else []
+    answers = Harness(verifier, load_worker(drafter, drafting=True), "parallel").generate_all(
+        PROMPTS, stagger=1, max_tokens=32, ignore_eos=True
+    )
+    assert [answer.ids for answer in answers] == [oracle.greedy(prompt, 32) for prompt in PROMPTS]
+    assert sum(answer.request.accepted_tokens for answer in answers) > 0
+
+    monkeypatch.setenv("MINEDRAFT_KERNELS", "torch")
+    for worker in (verifier, *others, load_worker(target)):
+        torch.testing.assert_close(paged_logits(worker, tokens), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", supported_instruction_sets())
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.05), ("int8", 0.08)])
+def test_the_fused_and_generic_forwards_agree_in_every_dtype(
+    tiny_folders, tiny_oracle, monkeypatch, kernels, dtype, error
+):
+    monkeypatch.setenv("MINEDRAFT_KERNELS", kernels)
+    tokens = list(range(5, 205, 5))
+    expected = tiny_oracle.model(torch.tensor([tokens])).logits[0]
+    for fuse in (True, False):
+        got = paged_logits(load_worker(tiny_folders[0], drafting=True, dtype=dtype, fuse=fuse), tokens)
+        assert (got - expected).norm() < error * expected.norm()
+
+
+def test_without_a_compiler_it_runs_on_torch_and_says_so(tiny_folders, tiny_oracle, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-cc"))
+    with caplog.at_level(logging.INFO, "minedraft"):
+        pair = load_worker(tiny_folders[0]), load_worker(tiny_folders[1], drafting=True, dtype="int8")
+    assert "plain torch, which is slower (no C compiler was found)" in caplog.text
+    parameters = {"temperature": 0.9, "seed": 5}
+    tiny_oracle.check(PROMPTS[0], Harness(*pair).generate(PROMPTS[0], **parameters).ids, **parameters)
+
+
+def test_distilgpt2_drafts_for_gpt2():
+    oracle = Oracle("openai-community/gpt2")
+    prompts = [oracle.encode(text) for text in ("The history of the city begins", "Alan Turing was")]
+    pair = load_worker("openai-community/gpt2"), load_worker("distilbert/distilgpt2", drafting=True, dtype="auto")
+    answers = Harness(*pair, "parallel", k=3).generate_all(prompts, max_tokens=20)
+    assert [answer.ids for answer in answers] == [oracle.greedy(prompt, 20) for prompt in prompts]
+    assert [answer.text for answer in answers] == [oracle.decode(answer.ids) for answer in answers]
+    assert all(answer.acceptance > 0.2 for answer in answers)
+
+
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 8,
+    "long_factor": [2.0] * 8,
+    "factor": 32.0,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "intermediate_size": 64}, "attention sinks"),
+        ("mamba", {}, "recurrent layers"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent layers"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        (
+            "phi3",
+            {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64},
+            "dynamic RoPE changes past 64 tokens",
+        ),
+        ("llama", {"sliding_window": 8}, "a sliding window that its family lacks"),
+        ("codegen", {"rotary_dim": 8}, "attention interface|packed batch"),
+    ],
+)
+def test_a_model_that_cannot_be_served_exactly_is_refused_with_the_reason(tmp_path, family, changes, reason):
+    folder = models.save(models.tiny_model(models.tiny_config(family, **changes)), tmp_path)
+    with pytest.raises(StartupError, match=f"Cannot serve .* exactly: .*({reason})"):
+        load_worker(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "layers of type 'chunked_attention'"),
+        ({"model_type": "homemade"}, "cannot read its config"),
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(tmp_path, changes, reason):
+    config = Path(models.save(models.tiny_model(models.tiny_config()), tmp_path), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(StartupError, match=reason):
+        load_worker(str(tmp_path))

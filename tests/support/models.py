@@ -1,0 +1,71 @@
+"""Tiny random models with a real tokenizer, and the names of the real ones."""
+
+import copy
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+SPECIAL = ["<|pad|>", "<|start|>", "<|end|>", "<|turn|>"]
+VOCAB_SIZE = len(SPECIAL) + 256
+EOS_IDS = [2, 3]
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>{{ speaker | default('assistant') }}\n{% endif %}"
+)
+
+_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+}
+
+
+def byte_tokenizer():
+    """One token for each byte, so random tokens are mostly broken UTF-8."""
+    tokens = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def tiny_config(family="llama", **changes):
+    sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4} if family == "gpt2" else _SIZES
+    ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+    return transformers.AutoConfig.for_model(family, **{**sizes, **ids, "tie_word_embeddings": False, **changes})
+
+
+def tiny_model(config, seed=0):
+    """Norms and biases are random too, and the logits are steep, so that a broken cache cannot hide."""
+    torch.manual_seed(seed)
+    model = (
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    )
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.15)
+    model.get_output_embeddings().weight *= 3 / model(torch.arange(4, 40)[None]).logits.std()
+    model.generation_config.eos_token_id = EOS_IDS
+    return model
+
+
+def blurred(model, amount=0.012):
+    """A drafter that is right a little more often than not."""
+    torch.manual_seed(1)
+    drafter = copy.deepcopy(model)
+    for parameter in drafter.parameters():
+        parameter += torch.randn_like(parameter) * amount
+    return drafter
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,115 @@
+"""`auto`, `ahead` and trimming on simulated costs: deterministic, with no clock involved."""
+
+import pytest
+
+from minedraft.bench.simulation import SimulatedWorker, Simulation, Traffic
+from minedraft.scheduling.costs import CostLearner, CostProfile, Work
+from minedraft.scheduling.step import Mode, Plan
+from minedraft.scheduling.trimming import trim
+from minedraft.settings import EngineSettings
+
+# Like GPUs: flat while reading the weights dominates, then linear in the tokens.
+VERIFIER = CostProfile([(1, 0.020), (96, 0.021), (1024, 0.200)], read_seconds=2e-8)
+DRAFTER = CostProfile([(1, 0.003), (256, 0.0032), (1024, 0.012)], read_seconds=3e-9)
+MOST_K = 5
+
+
+def simulation(mode, k=MOST_K, shared=False, **settings):
+    costs = [
+        CostProfile(each.pass_seconds, read_seconds=each.read_seconds, slowdown=1.0 + shared)
+        for each in (VERIFIER, DRAFTER)
+    ]
+    workers = SimulatedWorker(costs[0], "cuda:0"), SimulatedWorker(costs[1], f"cuda:{int(not shared)}")
+    return Simulation(EngineSettings(mode=mode, num_speculative_tokens=k, max_num_seqs=256, **settings), *workers)
+
+
+def traffic(concurrency, acceptance=0.75, **changes):
+    return Traffic(concurrency, max(12, concurrency * 3 // 2), 32, 64, acceptance, **changes)
+
+
+def best_fixed(load, shared=False):
+    plans = [("plain", 0), *((mode, k) for mode in ("sequential", "parallel", "ahead") for k in range(1, MOST_K + 1))]
+    return max(simulation(mode, k, shared).run(load).throughput for mode, k in plans)
+
+
+@pytest.mark.parametrize("concurrency", [1, 2, 4, 8, 16, 32, 64, 128, 256])
+def test_auto_keeps_up_with_the_best_fixed_plan(concurrency):
+    load = traffic(concurrency)
+    assert simulation("auto").run(load).throughput >= 0.95 * best_fixed(load)
+
+
+@pytest.mark.parametrize("concurrency", [1, 8, 64])
+def test_auto_keeps_up_on_one_device_and_with_a_confidence_that_says_nothing(concurrency):
+    load = traffic(concurrency, honest_confidence=False)
+    assert simulation("auto", shared=True).run(load).throughput >= 0.95 * best_fixed(load, shared=True)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("concurrency", [1, 4, 16, 64, 256])
+def test_a_useless_drafter_costs_little(concurrency, shared):
+    """Field case 30."""
+    load = traffic(concurrency, acceptance=0, honest_confidence=False)
+    assert simulation("auto", shared=shared).run(load).throughput >= 0.95 * simulation("plain").run(load).throughput
+
+
+def test_speculation_returns_when_the_drafter_becomes_useful():
+    auto = simulation("auto", shared=True)
+    steps = auto.run(Traffic(4, 40, 32, 64, 0, honest_confidence=False)).steps
+    assert steps["plain"] > 0.8 * steps.total()
+    steps = auto.run(Traffic(4, 200, 32, 64, 0.8)).steps
+    assert steps["plain"] < 0.3 * steps.total()
+
+
+@pytest.mark.parametrize("concurrency", [80, 96, 112])
+def test_no_cliff_and_no_flapping_where_drafting_stops_paying(concurrency):
+    """Field case 31."""
+    load = Traffic(concurrency, 4 * concurrency, 32, 64, 0.75)
+    outcome = simulation("auto", shared=True).run(load)
+    assert outcome.throughput >= min(
+        simulation(*plan, shared=True).run(load).throughput for plan in (("plain", 0), ("sequential", 1))
+    )
+    assert outcome.mode_changes <= 0.03 * outcome.steps.total()
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_a_wrong_guess_costs_no_more_than_sequential_and_a_right_one_gains(concurrency):
+    def gain(acceptance):
+        ahead, sequential = (
+            simulation(mode, 3).run(traffic(concurrency, acceptance)).throughput for mode in ("ahead", "sequential")
+        )
+        return ahead / sequential
+
+    assert gain(0) >= 1
+    assert gain(0.99) > 1.25
+
+
+def test_one_budget_goes_to_the_likeliest_drafts():
+    confidences = [[0.9, 0.9, 0.9], [0.2, 0.99, 0.99], [], [0.8, 0.1]]
+    assert trim(confidences, Plan(Mode.PARALLEL, 3), 4, most=99) == [3, 3, 0, 2]
+    assert trim(confidences, Plan(Mode.PARALLEL, 3), 4, most=4) == [3, 0, 0, 1]
+    assert trim(confidences, Plan(Mode.PARALLEL, 3, budget=lambda _tokens, rows, _chances: 2 * rows), 4, most=99) == [
+        3,
+        2,
+        0,
+        1,
+    ]
+
+
+def test_extra_drafts_raise_the_tokens_that_one_budget_yields():
+    load = Traffic(32, 96, 32, 64, 0.7)
+    rounds = [simulation("sequential", 2, extra_draft_tokens=extra).run(load).steps.total() for extra in (0, 2)]
+    assert rounds[1] < 0.95 * rounds[0]
+
+
+def test_costs_are_learnt_from_a_wrong_start():
+    truth = CostProfile([(1, 0.1), (8, 0.11), (64, 0.9)], call_seconds=0.001, read_seconds=1e-5, slowdown=1.4)
+    learner = CostLearner([(1, 0.2), (64, 0.5)], slowdown=1.05)
+    calls = [Work((tokens,), context, 0) for tokens in (1, 4, 8, 16, 48) for context in (100, 3000)]
+    for _ in range(20):
+        for work in calls:
+            learner.observe(work, truth.seconds(work), overlap=0)
+            learner.observe(work, truth.seconds(work) * truth.slowdown, overlap=1)
+    assert [learner.profile.seconds(work) for work in calls] == pytest.approx(
+        [truth.seconds(work) for work in calls], rel=0.1
+    )
+    assert learner.profile.slowdown == pytest.approx(truth.slowdown, rel=0.1)
