@@ -65,9 +65,10 @@ def _parse(text: str, suffix: str) -> list[PromptRecord]:
     if not lines:
         return []
     whole = "\n".join(line for _, line in lines)
-    if suffix not in (".json", ".jsonl", ".ndjson") and (suffix == ".txt" or not re.match(r'(\[\s*)?\{\s*"', whole)):
-        if re.match(r'\{\s*"(' + "|".join(_PROMPT_KEYS) + r')"\s*:', whole) is None:
-            return [PromptRecord(place, line) for place, line in lines]
+    starts_as_record = re.match(rf'\{{\s*"({"|".join(_PROMPT_KEYS)})"\s*:', whole)
+    starts_as_json = suffix != ".txt" and re.match(r'(\[\s*)?\{\s*"', whole)
+    if not (suffix in (".json", ".jsonl", ".ndjson") or starts_as_record or starts_as_json):
+        return [PromptRecord(place, line) for place, line in lines]
     try:
         document = json.loads(whole)
     except ValueError:

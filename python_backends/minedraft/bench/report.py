@@ -24,8 +24,9 @@ def describe(results: Results) -> str:
     workers = (("verifier", profile.verifier), ("drafter", profile.drafter))
     lines = [
         *(f"{role}: {worker.name} on {worker.device} ({worker.kernels})" for role, worker in workers if worker),
-        f"{results.machine}; {workload.dataset} prompts of {prompt_tokens:.0f} tokens on average; {workload.output_tokens} output "
-        f"tokens; temperature {workload.temperature:g}; medians of {len(results.cases[0].runs)} interleaved runs",
+        f"{results.machine}; {workload.dataset} prompts of {prompt_tokens:.0f} tokens on average; "
+        f"{workload.output_tokens} output tokens; temperature {workload.temperature:g}; "
+        f"medians of {len(results.cases[0].runs)} interleaved runs",
         "",
         table(
             ("engine", "load", "tokens/s", "spread", "first token s", "ms/token", "latency s", "p99 s"),

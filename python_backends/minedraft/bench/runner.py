@@ -5,6 +5,7 @@ import platform
 import re
 import statistics
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
@@ -63,9 +64,9 @@ class Benchmark:
         )
         async with session, AsyncClient(self._server.addresses.url("grpc")) as client:
 
-            async def senders(workload: Workload) -> dict[str | None, Sender]:
+            async def senders(workload: Workload) -> dict[str, Sender]:
                 peers = {name: await peer_sender(session, url, workload) for name, url in self._peers.items()}
-                return {None: own_sender(client, workload), **peers}
+                return {"": own_sender(client, workload), **peers}
 
             for send in (
                 await senders(msgspec.structs.replace(self._workload, output_tokens=_WARM_UP_TOKENS))
@@ -77,7 +78,7 @@ class Benchmark:
             for repeat in range(repeats):
                 for result in results[:: -1 if repeat % 2 else 1]:
                     case = result.case
-                    result.runs.append(await self._measure(by_name[case.mode if case.peer else None], case))
+                    result.runs.append(await self._measure(by_name[case.mode if case.peer else ""], case))
                     report(repeat, case, result.runs[-1])
             return results
 
@@ -95,7 +96,7 @@ class Benchmark:
         timeline = self.timelines[case] = self._reports[-1].timeline
         ratios = [
             (after.started - step.started) / max(step.verifier_seconds, step.drafter_seconds)
-            for step, after in zip(timeline, timeline[1:], strict=False)
+            for step, after in pairwise(timeline)
             if step.verifier_seconds and step.drafter_seconds and not step.prefill
         ]
         run.step_over_slower_worker = statistics.median(ratios) if ratios else None

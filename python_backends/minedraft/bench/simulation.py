@@ -83,7 +83,7 @@ class Simulation:
             plan = self.planner.plan()
             step = scheduler.schedule(plan)
             verify = draft = 0.0
-            proposal, drafts, verdict = None, [], None
+            proposal, verdict = None, None
             if step.draft and self._drafter:
                 proposal, drafts = self._draft(step.draft)
                 draft = self._drafter.costs.seconds(

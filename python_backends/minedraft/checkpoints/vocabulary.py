@@ -23,7 +23,7 @@ def read_eos_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
     """Those of generation_config.json; without any, those of config.json or the tokenizer."""
     files = [folder / "generation_config.json", folder / "config.json"]
     named = [json.loads(file.read_bytes()).get("eos_token_id") for file in files if file.is_file()]
-    ids = next((ids for ids in (*named, tokenizer.eos_token_id) if ids not in (None, [])), [])
+    ids: int | list[int] = next((ids for ids in (*named, tokenizer.eos_token_id) if ids not in (None, [])), [])
     return frozenset(ids if isinstance(ids, list) else [ids])
 
 

@@ -22,6 +22,4 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         f"Wrote {arguments.directory}: {', '.join(f'{role} on {worker.device}' for role, worker in workers if worker)}."
     )
-    print(
-        f"Where Triton's Python has minedraft-triton installed, run: tritonserver --model-repository {arguments.directory}"
-    )
+    print(f"With minedraft-triton in Triton's Python, run: tritonserver --model-repository {arguments.directory}")

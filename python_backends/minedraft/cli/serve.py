@@ -28,7 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
         report(f"Triton's log is {server.log}")
         print(
             f"Ready on {http} and {grpc}, metrics on {metrics}/metrics. Try: "
-            f"""curl {http}/v2/models/orchestrator/generate -d '{{"text_input": "Once upon a time", "max_tokens": 32}}'""",
+            f"""curl {http}/v2/models/orchestrator/generate -d """
+            """'{"text_input": "Once upon a time", "max_tokens": 32}'""",
             flush=True,
         )
         try:

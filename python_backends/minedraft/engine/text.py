@@ -1,6 +1,5 @@
 """Tokens to text, one token at a time, with stop strings."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +30,8 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special: bool) -> None:
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if skip_special else frozenset()
+        self._window: list[int] = []
+        self._seen = ""  # of the window's text
         self._restart([id_ for id_ in prompt[-8 * _CONTEXT_TOKENS :] if id_ not in self._skipped])
 
     def push(self, token: int) -> str:
@@ -53,7 +54,9 @@ class Detokenizer:
             return ""
         # Only half a character at the end of `_seen` can change, unless a byte-fallback decoder
         # gives up on a whole run of bytes; what was sent of that run stays as it was.
-        start = max(len(os.path.commonprefix([self._seen, text])), len(self._seen.rstrip(_UNFINISHED)))
+        start = len(self._seen.rstrip(_UNFINISHED))
+        while start < len(self._seen) and text[start : start + 1] == _UNFINISHED:
+            start += 1
         self._seen = text
         return text[start:]
 

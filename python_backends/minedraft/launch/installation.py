@@ -66,7 +66,8 @@ def check_platform(system: str, machine: str, python: tuple[int, int], libc: tup
         )
     if not (3, 10) <= python <= (3, 12):
         raise StartupError(
-            f"The bundled Triton server needs Python 3.10 to 3.12, and this is {python[0]}.{python[1]}. Use one of those, {_ELSEWHERE}."
+            f"The bundled Triton server needs Python 3.10 to 3.12, and this is {python[0]}.{python[1]}. "
+            f"Use one of those, {_ELSEWHERE}."
         )
     if libc[0] != "glibc" or tuple(map(int, libc[1].split(".")[:2])) < (2, 35):
         raise StartupError(

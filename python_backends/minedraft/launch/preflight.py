@@ -19,7 +19,8 @@ _PROCESS_BYTES = 400_000_000  # a Python process with torch
 
 def check_models(deployment: Deployment) -> list[tuple[WorkerSettings, Architecture]]:
     """What holds on any machine. Fetches configs and tokenizers only. The verifier comes first."""
-    workers, tokenizers = [], []
+    workers: list[tuple[WorkerSettings, Architecture]] = []
+    tokenizers = []
     for settings in filter(None, (deployment.verifier, deployment.drafter)):
         folder = fetch(settings.model, settings.revision, weights=False)
         architecture = read_architecture(settings.model, folder, settings.hf_overrides)

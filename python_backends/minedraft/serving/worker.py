@@ -34,7 +34,7 @@ class _WorkerModel:
                 machine.check_cores(device)
                 machine.keep_to_cores(device.indices)
 
-            import torch
+            import torch.utils.dlpack
 
             from minedraft.runtime.fused import FusedForward
             from minedraft.runtime.loading import load_model
@@ -48,7 +48,7 @@ class _WorkerModel:
             if isinstance(model.forward, FusedForward):
                 torch.set_num_threads(1)  # what is left for torch costs less than waking a thread
             self._worker = DrafterWorker(model) if self.drafting else VerifierWorker(model)
-            self._from_dlpack = torch.from_dlpack
+            self._from_dlpack = torch.utils.dlpack.from_dlpack
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._respond(request) for request in requests]

@@ -1,0 +1,247 @@
+"""Everything that stops a start does so with one message; and what the flags turn into."""
+
+import json
+import math
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from minedraft import machine
+from minedraft.cli.main import main
+from minedraft.errors import StartupError
+from minedraft.launch.installation import check_platform, find_libpython
+from minedraft.launch.placement import place
+from minedraft.launch.repository import read_config, template_repository, write_repository
+from minedraft.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, EngineSettings, WorkerSettings, from_parameters
+from support.servers import deployment
+
+FREE_PORTS = ("--http-port", 0, "--grpc-port", 0, "--metrics-port", 0)
+
+
+@pytest.fixture
+def refusal(capsys):
+    def start(*flags):
+        assert main(["serve", *map(str, FREE_PORTS + flags)]) == 1
+        lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("fetching")]
+        assert len(lines) == 1 and lines[0].startswith("minedraft: ")
+        return lines[0]
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--model", "/no/such/folder"), "folder '/no/such/folder' does not exist"),
+        (("--model", "not a/valid/name"), "There is no model 'not a/valid/name'"),
+        (("--target-device", "cuda:99"), "no GPU 'cuda:99'"),
+        (("--target-device", "cpu:9999"), "no core 9999"),
+        (("--target-device", "gpu0"), "'gpu0' is not a device"),
+        (("--num-kv-blocks", 4), "too small for one request: 4 blocks of 16 hold 64 tokens and the context is 2048"),
+        (("--max-model-len", 5000), "beyond the 2048 positions"),
+        (("--num-kv-blocks", 10**10), "Too little memory for the KV pool"),
+        (("--mode", "parallel"), "needs a drafter"),
+        (("--max-num-seqs", 9, "--max-num-batched-tokens", 8), "must be at least max_num_seqs"),
+        (("--speculative-config", '{"method": "medusa"}'), 'method="medusa" is not supported'),
+        (("--tritonserver", "/no/tritonserver"), "not a program"),
+        (
+            ("--hf-overrides", '{"alibi": true, "max_position_embeddings": 8}', "--max-model-len", 9),
+            "beyond the 8 positions",
+        ),
+    ],
+)
+def test_bad_settings(refusal, tiny_folders, flags, message):
+    assert message in refusal("--model", tiny_folders[0], *flags)
+
+
+def test_a_busy_port(refusal, tiny_folders):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Port {port} is in use" in refusal("--model", tiny_folders[0], "--grpc-port", port)
+
+
+def test_too_little_memory(refusal, tiny_folders, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 300_000_000)
+    assert "Too little memory: the models need about 0.8 GB" in refusal("--model", tiny_folders[0])
+
+
+def test_case_9_a_drafter_with_another_vocabulary(refusal, tiny_folders, tmp_path):
+    file = shutil.copytree(tiny_folders[1], tmp_path / "drafter") / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    first = vocabulary["a"]
+    vocabulary["a"], vocabulary["z"] = vocabulary["z"], vocabulary["a"]
+    file.write_text(json.dumps(tokenizer))
+    assert f"first at id {first} ('z' against 'a')" in refusal("--model", tiny_folders[0], "--draft-model", file.parent)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Lists the gated model, as the real hub does, and refuses its files."""
+
+    def do_GET(self):
+        gated, listing = "/gated" in self.path, self.path.startswith("/api/")
+        files = [{"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}]
+        info = {"id": "someone/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
+        body = json.dumps((files if "/tree/" in self.path else info) if gated and listing else {"error": "no"}).encode()
+        self.send_response(200 if gated and listing else 403 if gated else 404)
+        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("someone/gated", "is a gated model. Accept its terms"), ("someone/typo", "There is no model 'someone/typo'")],
+)
+def test_the_hubs_refusals(refusal, monkeypatch, tmp_path, name, message):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        assert message in refusal("--model", name)
+        hub.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("found", "message"),
+    [
+        (("Darwin", "arm64", (3, 11), ("", "")), "runs on Linux"),
+        (("Linux", "x86_64", (3, 13), ("glibc", "2.39")), "needs Python 3.10 to 3.12, and this is 3.13"),
+        (("Linux", "x86_64", (3, 11), ("glibc", "2.31")), "needs glibc 2.35"),
+        (("Linux", "x86_64", (3, 11), ("", "")), "needs glibc 2.35"),
+    ],
+)
+def test_unsupported_platforms(found, message):
+    with pytest.raises(StartupError, match=message):
+        check_platform(*found)
+
+
+def test_a_python_without_its_shared_library(tmp_path):
+    with pytest.raises(StartupError, match=r"needs libpython3.*apt-get install"):
+        find_libpython([tmp_path])
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, math.inf),
+        ({"cpu.max": "max 100000"}, math.inf),
+        ({"cpu.max": "150000 100000"}, 1.5),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
+    ],
+)
+def test_a_containers_cpu_limit_caps_the_threads(tmp_path, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert machine.cpu_limit(tmp_path) == cores
+    assert machine.thread_count((5000, 5001, 5002), tmp_path) == (3 if cores == math.inf else 1)
+
+
+def test_a_containers_memory_limit_counts(tmp_path):
+    (tmp_path / "memory.max").write_text("1000")
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 600\n")
+    assert machine.available_memory(tmp_path) == 700
+
+
+@pytest.mark.parametrize(
+    ("cores", "gpus", "mode", "asked", "placed"),
+    [
+        (2, 0, "auto", (None, None), ("cpu", "cpu")),
+        (2, 0, "parallel", (None, None), ("cpu:0", "cpu:1")),
+        (1, 0, "parallel", (None, None), ("cpu", "cpu")),
+        (8, 0, "auto", (None, None), ("cpu:0,1,2,3,4,5", "cpu:6,7")),
+        (4, 0, "ahead", ("cpu:0-1", None), ("cpu:0,1", "cpu:2,3")),
+        (4, 0, "parallel", (None, "cpu:0"), ("cpu:1,2,3", "cpu:0")),
+        (4, 1, "auto", (None, None), ("cuda:0", "cuda:0")),
+        (4, 2, "auto", ("cuda:1", None), ("cuda:1", "cuda:0")),
+        (4, 2, "auto", (None, "cpu"), ("cuda:0", "cpu")),
+    ],
+)
+def test_placement(monkeypatch, cores, gpus, mode, asked, placed):
+    monkeypatch.setattr(machine, "allowed_cores", lambda: tuple(range(cores)))
+    monkeypatch.setattr(machine, "cpu_limit", lambda: math.inf)
+    assert tuple(map(str, place(*asked, mode=mode, drafting=True, gpus=gpus))) == placed
+
+
+def parameters_in(path):
+    return {name: value.string_value for name, value in read_config(path).parameters.items()}
+
+
+def test_an_export_holds_its_settings_and_devices(tmp_path):
+    wanted = deployment(
+        "--target-device",
+        "cuda:1",
+        "--draft-device",
+        "cpu:0-1",
+        "--hf-overrides",
+        '{"a": "é"}',
+        "--no-enable-prefix-caching",
+        "-k",
+        2,
+    )
+    write_repository(wanted, tmp_path)
+    assert from_parameters(EngineSettings, parameters_in(tmp_path / "orchestrator/config.pbtxt")) == wanted.engine
+    assert from_parameters(WorkerSettings, parameters_in(tmp_path / "drafter/config.pbtxt")) == wanted.drafter
+    assert from_parameters(WorkerSettings, parameters_in(tmp_path / "verifier/config.pbtxt")).hf_overrides == {"a": "é"}
+    (verifier,), (drafter,) = (
+        read_config(tmp_path / name / "config.pbtxt").instance_group for name in ("verifier", "drafter")
+    )
+    assert (verifier.kind, list(verifier.gpus), drafter.kind) == (verifier.KIND_GPU, [1], drafter.KIND_CPU)
+    with pytest.raises(StartupError, match="not an empty folder"):
+        write_repository(wanted, tmp_path)
+
+
+def test_the_committed_repository_agrees_with_itself_and_with_the_defaults():
+    root = template_repository()
+    orchestrator, oneshot = (read_config(root / name / "config.pbtxt") for name in ("orchestrator", "oneshot"))
+    assert (orchestrator.input, orchestrator.output) == (oneshot.input, oneshot.output)
+    assert from_parameters(EngineSettings, parameters_in(root / "orchestrator/config.pbtxt")) == EngineSettings(
+        served_model_name=DEFAULT_MODEL
+    )
+    for gpu, (name, model) in enumerate((("verifier", DEFAULT_MODEL), ("drafter", DEFAULT_DRAFT_MODEL))):
+        files = root / name / "config.pbtxt", root / name / "configs/cpu.pbtxt"
+        on_gpu, on_cpu = map(read_config, files)
+        assert (list(on_gpu.instance_group[0].gpus), on_gpu.input, on_gpu.output) == (
+            [gpu],
+            on_cpu.input,
+            on_cpu.output,
+        )
+        assert all(
+            from_parameters(WorkerSettings, parameters_in(file)) == WorkerSettings(model=model) for file in files
+        )
+
+
+def test_a_repository_from_a_later_release_says_so():
+    with pytest.raises(StartupError, match="has format 2"):
+        from_parameters(EngineSettings, {"format_version": "2"})
+
+
+def test_every_flag_is_documented(capsys):
+    pages = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    for command in ("serve", "generate", "chat", "export", "bench", "plan"):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        flags = {
+            word.strip(",")
+            for line in capsys.readouterr().out.splitlines()
+            if line.startswith("  -")
+            for word in line.split()[:3]
+            if word.startswith("--")
+        }
+        assert {flag for flag in flags if flag not in pages} <= {"--help"}
