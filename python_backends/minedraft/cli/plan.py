@@ -101,8 +101,9 @@ def _compare_layouts(profile: Profile, arguments: argparse.Namespace) -> str:
         "KV tokens a replica",
     )
     return (
-        f"SIMULATED, not measured: {hardware.gpus} GPUs of {arguments.gpu_memory:g} GB, {traffic.concurrency} requests of "
-        f"{traffic.prompt_tokens} + {traffic.output_tokens} tokens, acceptance {acceptance:.2f}, "
+        f"SIMULATED, not measured: {hardware.gpus} GPUs of {arguments.gpu_memory:g} GB, "
+        f"{traffic.concurrency} requests of {traffic.prompt_tokens} + {traffic.output_tokens} tokens, "
+        f"acceptance {acceptance:.2f}, "
         f"each further rank assumed to add {hardware.tensor_parallel_efficiency:g} of a GPU. "
         "Fastest first.\n\n"
     ) + table(headings, map(_row, estimates))

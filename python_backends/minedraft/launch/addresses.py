@@ -53,4 +53,5 @@ class Addresses:
     def url(self, service: str) -> str:
         """As a client on this machine reaches it."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"{'grpc' if service == 'grpc' else 'http'}://{f'[{host}]' if ':' in host else host}:{getattr(self, service)}"
+        host = f"[{host}]" if ":" in host else host
+        return f"{'grpc' if service == 'grpc' else 'http'}://{host}:{getattr(self, service)}"

@@ -8,6 +8,8 @@
 #define TILE_ROWS 6
 // Rows whose staged inputs stay in cache while the weights stream past once.
 #define BLOCK_ROWS 96
+#define LONG_PANEL_BYTES 32768
+#define NEAR_PREFETCH_BYTES 1024
 
 typedef struct {
     const Linear *linear;
@@ -128,6 +130,9 @@ INLINE void run_group(const Job *job, int group, int kind) {
         for (int i = 0; i < tiles; i++) {
             int row = i * job->rows / tiles, rows = (i + 1) * job->rows / tiles - row;
             const char *ahead = next + panel_bytes * i / tiles;
+            // A group of long panels that is read only once would leave the cache before its turn came.
+            if (tiles == 1 && tile_panels(rows) == GROUP && panel_bytes >= LONG_PANEL_BYTES)
+                ahead = job->linear->weight + panel * panel_bytes + NEAR_PREFETCH_BYTES;
             long step = CEIL_DIV(pair_bytes(kind), tiles);
 #define CASE(n) case n: tile(job, row, panel, ahead, step, n, tile_panels(n), kind); break
             switch (rows) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
