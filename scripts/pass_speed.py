@@ -5,6 +5,7 @@ import argparse
 import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=100, help="tokens already in the cache")
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*past_key_values")  # its new name is unknown to older transformers
     torch.set_num_threads(machine.thread_count(machine.allowed_cores()))
     rows = compare(arguments.model, "bfloat16", arguments.tokens, arguments.context, arguments.repeats)
     rows += compare(arguments.draft_model, "int8", [1], arguments.context, arguments.repeats)

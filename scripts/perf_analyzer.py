@@ -6,7 +6,6 @@ request asks for exactly --output-tokens, and the figures come from the profile 
 """
 
 import argparse
-import importlib.util
 import json
 import os
 import shutil
@@ -20,8 +19,9 @@ from typing import Any
 
 from minedraft.bench.report import table
 from minedraft.bench.workload import BUILT_IN_PROMPTS
-from minedraft.cli.options import positive
+from minedraft.cli.values import positive
 from minedraft.errors import MineDraftError
+from minedraft.launch.installation import find_installation
 from minedraft.prompt_files import read_prompts
 
 # The last client wheel to carry a binary that runs on glibc before 2.38.
@@ -47,11 +47,10 @@ def find_binary() -> tuple[str, dict[str, str]]:
     binary = folder / "perf_analyzer"
     if not binary.exists():
         fetch(binary)
-    server = importlib.util.find_spec("pytriton")
-    for name, pattern in LIBRARIES.items() if server and server.origin else ():
-        assert server and server.origin
+    bundled = find_installation().binary.parents[3] / "nvidia_pytriton.libs"
+    for name, pattern in LIBRARIES.items():
         if not (folder / name).exists():
-            shutil.copy(next((Path(server.origin).parents[1] / "nvidia_pytriton.libs").glob(pattern)), folder / name)
+            shutil.copy(next(bundled.glob(pattern)), folder / name)
     environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), environment.get("LD_LIBRARY_PATH")]))
     if not runs(binary, environment):
         raise MineDraftError(f"{binary} does not run here. Put a working perf_analyzer on PATH.")

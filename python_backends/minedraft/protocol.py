@@ -58,6 +58,7 @@ class Row(msgspec.Struct, array_like=True):
 
 class Batch(msgspec.Struct):
     rows: list[Row]
+    epoch: int = 0  # of the worker whose KV the rows count on
     # The rest is for the drafter.
     target_vocab_size: int = 0
     stop_below: float = 0.0  # a row stops once the chance that all its drafts pass is lower
@@ -109,6 +110,7 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     block_size: int
     num_blocks: int
+    epoch: int = 0  # new each time that the worker is loaded
     weight_bytes: int = 0
     kv_bytes_per_token: int = 0
     kernels: str = ""

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ def test_trimming_happens_and_changes_nothing(tiny_pair, tiny_oracle):
 
 def test_the_drafter_stops_when_its_confidence_falls(tiny_pair):
     rows = [Row(0, prompt, list(range(16 * index, 16 * index + 16)), picks=8) for index, prompt in enumerate(PROMPTS)]
-    proposal, _ = tiny_pair[1].draft(Batch(rows, models.VOCAB_SIZE, stop_below=0.2), [])
+    proposal, _ = tiny_pair[1].draft(Batch(rows, target_vocab_size=models.VOCAB_SIZE, stop_below=0.2), [])
     assert len({len(row) for row in proposal.confidences}) > 1
     for row in proposal.confidences:
         survival = torch.tensor(row).cumprod(0)
@@ -231,12 +232,11 @@ def test_a_failed_drafter_costs_only_speed_and_a_failed_verifier_only_its_reques
 
 
 def test_an_internal_error_answers_every_request(tiny_pair):
-    harness = Harness(Described(tiny_pair[0]))
-    harness.engine.planner = None
-    loop, first = EngineLoop(Harness(tiny_pair[0]).engine), harness.submit(PROMPTS[0])
-    loop.call(lambda: setattr(loop, "engine", harness.engine))
+    harness = Harness(tiny_pair[0])
+    first, harness.engine.planner = harness.submit(PROMPTS[0]), None
+    loop = EngineLoop(harness.engine)
     while not first.outputs:
-        threading.Event().wait(0.01)
+        time.sleep(0.01)
     later = Harness(tiny_pair[0]).submit(PROMPTS[0])
     loop.submit(later.request)
     loop.abort(first.request, CancelledError())

@@ -5,8 +5,11 @@ import logging
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import torch
+import transformers
 
+from minedraft.bench.workload import BUILT_IN_PROMPTS
 from minedraft.errors import StartupError
 from minedraft.runtime.fused import FusedForward
 from minedraft.runtime.layout import Span
@@ -118,6 +121,43 @@ def test_without_a_compiler_it_runs_on_torch_and_says_so(tiny_folders, tiny_orac
     tiny_oracle.check(PROMPTS[0], Harness(*pair).generate(PROMPTS[0], **parameters).ids, **parameters)
 
 
+def test_a_checkpoint_like_vicunas(tmp_path):
+    """float16 weights in PyTorch's format, and a SentencePiece model in place of tokenizer.json."""
+    sentences = iter(Path(BUILT_IN_PROMPTS).read_text().splitlines())
+    options = {"vocab_size": 400, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=sentences, model_prefix=str(tmp_path / "tokenizer"), **options
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    model = models.tiny_model(models.tiny_config(vocab_size=400)).half()
+    model.config.dtype = torch.float16
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    oracle, harness = Oracle(str(tmp_path)), Harness(load_worker(str(tmp_path), dtype="auto"))
+    prompt = harness.intake.encode("Explain the water", add_special_tokens=True)
+    assert prompt == oracle.encode("Explain the water") and prompt[0] == 1
+    answer = harness.generate(prompt, logit_bias=dict.fromkeys(range(259), -100))  # no stray bytes
+    oracle.check(prompt, answer.ids, margin=0.05, logit_bias=dict.fromkeys(range(259), -100))
+    assert "Explain the water" + answer.text == oracle.decode(prompt + answer.ids)
+    assert harness.engine.verifier_info.kernels.startswith("float16")
+
+
+def test_gemma_3_with_a_vision_tower_serves_text(tmp_path):
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 16,
+        "patch_size": 8,
+    }
+    text = models.tiny_config("gemma3_text", **GENERIC["gemma3"][1]).to_dict()
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    folder = models.save(models.tiny_model(config), tmp_path)
+    answer = Harness(load_worker(folder)).generate(PROMPTS[0], ignore_eos=True)
+    Oracle(folder).check(PROMPTS[0], answer.ids)
+
+
 def test_distilgpt2_drafts_for_gpt2():
     oracle = Oracle("openai-community/gpt2")
     prompts = [oracle.encode(text) for text in ("The history of the city begins", "Alan Turing was")]
@@ -150,7 +190,7 @@ LONG_ROPE = {
             "dynamic RoPE changes past 64 tokens",
         ),
         ("llama", {"sliding_window": 8}, "a sliding window that its family lacks"),
-        ("codegen", {"rotary_dim": 8}, "attention interface|packed batch"),
+        ("xglm", {"ffn_dim": 32}, "attention interface|packed batch"),
     ],
 )
 def test_a_model_that_cannot_be_served_exactly_is_refused_with_the_reason(tmp_path, family, changes, reason):

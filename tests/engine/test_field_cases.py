@@ -168,7 +168,7 @@ def first_tokens(pair, target_logits, draft_logits, draws, **sampling):
         for kind, worker, row in ((VerifierWorker, pair[0], target_logits), (DrafterWorker, pair[1], draft_logits))
     )
     rows = [Row(0, [0], [0], 1, sampling=Sampling(temperature=1.0, seed=seed, **sampling)) for seed in range(draws)]
-    _, drafts = drafter.draft(Batch(rows, len(target_logits)), [])
+    _, drafts = drafter.draft(Batch(rows, target_vocab_size=len(target_logits)), [])
     for offset, row in enumerate(rows):
         row.draft_offset, row.num_drafts = offset, 1
     tokens = verifier.verify(Batch(rows), [drafts]).tokens

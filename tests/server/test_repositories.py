@@ -3,13 +3,15 @@
 import json
 import shutil
 
+import pytest
+
 from minedraft.cli.main import main
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.installation import find_installation
 from minedraft.launch.repository import template_repository
-from minedraft.launch.server import Server
+from minedraft.launch.server import Server, read_url
 from minedraft.settings import DEFAULT_MODEL
-from minedraft_client import Client
+from minedraft_client import Client, UnavailableError
 from support.servers import Served
 
 
@@ -33,10 +35,16 @@ def test_an_export_is_served_offline_from_read_only_folders_and_holds_no_token(
     for path in before:
         path.chmod(0o555)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    with Server(find_installation(), mount / "models", Addresses(), print) as server:
+    reloadable = ["--model-control-mode=explicit", "--load-model=*"]
+    with Server(find_installation(), mount / "models", Addresses(), print, reloadable) as server:
         server.wait_until_ready()
         with Client(server.addresses.url("grpc")) as client:
             answer = client.generate([9, 8, 7], temperature=0, ignore_eos=True)
+            # A reloaded verifier has lost its KV: an error, and never wrong text.
+            for action in ("unload", "load"):
+                read_url(f"{server.addresses.url('http')}/v2/repository/models/verifier/{action}", {})
+            with pytest.raises(UnavailableError, match="lost its KV"):
+                client.generate([9, 8, 7])
     assert answer.token_ids == tiny_oracle.greedy([9, 8, 7], 16) and answer.accepted_tokens
     # Root ignores the modes, so look too. Python itself may try to cache model.py.
     assert {path for path in files_under(mount).keys() - before if "__pycache__" not in path.parts} == set()

@@ -13,8 +13,8 @@ import tritonclient.grpc as grpcclient
 from tritonclient.utils import np_to_triton_dtype
 
 from minedraft.bench.probe import Probe
+from minedraft.cli.deployment import deployment_from
 from minedraft.cli.main import build_parser
-from minedraft.cli.options import deployment_from
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.server import running_server
 

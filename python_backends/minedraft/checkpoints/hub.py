@@ -2,15 +2,24 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from minedraft.errors import StartupError
 
 _SMALL_FILES = ["*.json", "merges.txt", "*.model", "*.jinja", "*.tiktoken"]
 # In order of preference. transformers reads the second kind without running its pickles.
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
+
+
+class _SlowProgress(tqdm):
+    """Shows itself only once there is something to wait for."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **{**options, "delay": 1})  # type: ignore[no-untyped-call]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -41,7 +50,11 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = True) -> P
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_SlowProgress
+            )
+        )
     except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
         raise StartupError(_explain(model, revision, error)) from error
 

@@ -15,7 +15,7 @@ def load_tokenizer(name: str, folder: Path) -> Any:
     except Exception as error:  # anything from a missing file to a missing converter
         raise StartupError(f"Cannot load the tokenizer of '{name}': {str(error).strip().splitlines()[0]}") from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise StartupError(f"'{name}' has no usable tokenizer: it needs a tokenizer.json.")
+        raise StartupError(f"'{name}' has no usable tokenizer: it needs a tokenizer.json or a tokenizer.model.")
     return tokenizer
 
 

@@ -1,17 +1,56 @@
-"""Streaming one answer to the terminal."""
+"""What `generate` and `chat` share: their flags, their server, and streaming an answer to the terminal."""
 
+import argparse
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
+from minedraft.cli.deployment import add_deployment_arguments, add_tritonserver_argument, deployment_from, given
+from minedraft.cli.progress import report
+from minedraft.cli.values import positive, positive_number
 from minedraft.errors import MineDraftError
+from minedraft.launch.addresses import Addresses
+from minedraft.launch.server import running_server
 from minedraft_client import Client, Completion, InvalidRequestError, Message, Parameters, Prompt
 
 
-def connect(url: str, timeout: float | None) -> Client:
-    try:
-        return Client(url, timeout=timeout)
-    except ValueError as error:
-        raise MineDraftError(str(error)) from None
+def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the commands that ask a server for answers, and start one if none is named."""
+    parser.add_argument("--url", help="a running server: grpc://HOST:PORT or http://HOST:PORT (default: start one)")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    add = parser.add_argument_group("sampling").add_argument
+    add("--max-tokens", type=positive, default=512, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    add("--top-p", type=float)
+    add("--top-k", type=int)
+    add("--seed", type=int)
+    add("--stop", action="append", metavar="TEXT", help="may be repeated")
+    add("--ignore-eos", action="store_true", default=None)
+    add("--timeout", type=positive_number, metavar="SECONDS", help="for each request")
+    add_deployment_arguments(parser)
+    add_tritonserver_argument(parser)
+
+
+def parameters_from(values: dict[str, Any]) -> Parameters:
+    return cast(Parameters, given(values, Parameters.__annotations__))
+
+
+@contextlib.contextmanager
+def connected(arguments: argparse.Namespace) -> Iterator[Client]:
+    """A client of the server that --url names, or of one that lives as long as the block."""
+    with contextlib.ExitStack() as stack:
+        url = arguments.url
+        if not url:
+            server = running_server(deployment_from(arguments), Addresses(), report, arguments.tritonserver)
+            url = stack.enter_context(server).addresses.url("grpc")
+        elif arguments.model or arguments.draft_model or arguments.mode:
+            raise MineDraftError("The server at --url has its models; leave out --model, --draft-model and --mode.")
+        try:
+            client = Client(url, timeout=arguments.timeout)
+        except ValueError as error:
+            raise MineDraftError(str(error)) from None
+        yield stack.enter_context(client)
 
 
 def conversation(system: str | None, text: str | None = None) -> list[Message]:

@@ -11,15 +11,9 @@ from minedraft.bench.report import describe
 from minedraft.bench.results import Run
 from minedraft.bench.timeline import write_trace
 from minedraft.bench.workload import Case, Workload
-from minedraft.cli.options import (
-    add_deployment_arguments,
-    add_tritonserver_argument,
-    deployment_from,
-    list_of,
-    positive,
-    positive_number,
-    report,
-)
+from minedraft.cli.deployment import add_deployment_arguments, add_tritonserver_argument, deployment_from
+from minedraft.cli.progress import report
+from minedraft.cli.values import list_of, positive, positive_number
 from minedraft.errors import MineDraftError
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.server import running_server

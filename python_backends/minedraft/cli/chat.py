@@ -4,8 +4,15 @@ import argparse
 import contextlib
 import sys
 
-from minedraft.cli.answering import connect, conversation, has_chat_template, print_answer
-from minedraft.cli.options import add_answer_arguments, parameters_from, report, server_url
+from minedraft.cli.answering import (
+    add_answer_arguments,
+    connected,
+    conversation,
+    has_chat_template,
+    parameters_from,
+    print_answer,
+)
+from minedraft.cli.progress import report
 from minedraft.errors import MineDraftError
 from minedraft_client import DeadlineExceededError, InvalidRequestError
 
@@ -15,7 +22,7 @@ add_arguments = add_answer_arguments
 def run(arguments: argparse.Namespace) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
-    with server_url(arguments) as url, connect(url, arguments.timeout) as client:
+    with connected(arguments) as client:
         if not has_chat_template(client):
             raise MineDraftError("This model has no chat template. Use `minedraft generate` to continue a text.")
         report("/clear starts again, /quit or Ctrl-D leaves, Ctrl-C stops an answer.")

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from minedraft.cli.options import add_deployment_arguments, deployment_from
+from minedraft.cli.deployment import add_deployment_arguments, deployment_from
 from minedraft.launch.repository import write_repository
 
 
@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from minedraft.launch.preflight import check_models
 
-    deployment = deployment_from(arguments, elsewhere=True)
+    # It may run on another machine, so no cores are pinned unless they are named.
+    deployment = deployment_from(arguments, placed_as="sequential")
     check_models(deployment)
     write_repository(deployment, arguments.directory)
     workers = (("verifier", deployment.verifier), ("drafter", deployment.drafter))

@@ -10,8 +10,17 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from minedraft.cli.answering import connect, conversation, has_chat_template, print_answer, summary
-from minedraft.cli.options import add_answer_arguments, parameters_from, positive, report, server_url
+from minedraft.cli.answering import (
+    add_answer_arguments,
+    connected,
+    conversation,
+    has_chat_template,
+    parameters_from,
+    print_answer,
+    summary,
+)
+from minedraft.cli.progress import report
+from minedraft.cli.values import positive
 from minedraft.errors import MineDraftError
 from minedraft.prompt_files import PromptRecord, read_prompts
 from minedraft_client import Client, ClientError, Completion, Prompt, UnavailableError
@@ -39,8 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     records = read_prompts(arguments.file) if arguments.file else []
     with (
         _open_output(arguments.output) as output,
-        server_url(arguments) as url,
-        connect(url, arguments.timeout) as client,
+        connected(arguments) as client,
     ):
         arguments.raw = arguments.raw or not has_chat_template(client)
         if records:

@@ -7,7 +7,7 @@ from minedraft.bench.layouts import Estimate, Hardware, estimate, layouts, repla
 from minedraft.bench.report import table
 from minedraft.bench.results import Profile, Results, read_stored
 from minedraft.bench.simulation import Traffic
-from minedraft.cli.options import positive, positive_number
+from minedraft.cli.values import positive, positive_number
 from minedraft.errors import MineDraftError
 
 _DRAFTERS = {"none": "none", "shared": "shares a GPU", "own": "own GPU"}

@@ -4,7 +4,8 @@ import argparse
 import contextlib
 import time
 
-from minedraft.cli.options import add_deployment_arguments, add_tritonserver_argument, deployment_from, report
+from minedraft.cli.deployment import add_deployment_arguments, add_tritonserver_argument, deployment_from
+from minedraft.cli.progress import report
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.server import running_server
 

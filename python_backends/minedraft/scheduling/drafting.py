@@ -32,8 +32,15 @@ class Drafting:
         self, plan: Plan, wishes: list[Wish], others: Iterable[Sequence], tokens: int, prefill_tokens: int
     ) -> Call | None:
         """Drafts for `wishes` and catches up on `others`, in a first pass of `tokens` at most."""
-        ahead = any(wish.ahead for wish in wishes)
-        call = Call(Batch([], self.target_vocab_size, plan.stop_below, plan.pass_needs, plan.calibration, ahead))
+        batch = Batch(
+            [],
+            target_vocab_size=self.target_vocab_size,
+            stop_below=plan.stop_below,
+            pass_needs=plan.pass_needs,
+            calibration=plan.calibration,
+            report_guesses=any(wish.ahead for wish in wishes),
+        )
+        call = Call(batch)
         claimed: set[bytes] = set()
         # Those that are caught up go first, so that one long prompt cannot crowd them out.
         ready_first = sorted(wishes, key=lambda wish: self.lag(wish.sequence) > _USUAL_LAG)

@@ -27,9 +27,12 @@ class RemoteDrafts:
 class RemoteWorker:
     def __init__(self, name: str) -> None:
         self._name = name
+        self._epoch = 0
 
     def describe(self) -> WorkerInfo:
-        return _reply(self._call(None, (), ["reply"]), WorkerInfo)
+        info = _reply(self._call(None, (), ["reply"]), WorkerInfo)
+        self._epoch = info.epoch
+        return info
 
     def verify(self, batch: Batch, drafts: Sequence[RemoteDrafts]) -> Verdict:
         return _reply(self._call(batch, drafts, ["reply"]), Verdict)
@@ -39,6 +42,8 @@ class RemoteWorker:
         return _reply(response, Proposal), RemoteDrafts(pb_utils.get_output_tensor_by_name(response, "drafts"))
 
     def _call(self, batch: Batch | None, drafts: Sequence[RemoteDrafts], outputs: list[str]) -> Any:
+        if batch is not None:
+            batch.epoch = self._epoch
         # New tensors for each call: Triton keeps per-call state on them, and two threads may forward the same drafts.
         inputs = [pb_utils.Tensor("message", np.frombuffer(msgspec.msgpack.encode(batch), np.uint8))]
         inputs += (pb_utils.Tensor.from_dlpack(f"drafts_{index}", each.tensor) for index, each in enumerate(drafts))

@@ -1,6 +1,7 @@
 """The `drafter` and `verifier` models."""
 
 import logging
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from minedraft import machine
+from minedraft.errors import WorkerError
 from minedraft.protocol import MAX_DRAFT_TENSORS, Batch
 from minedraft.serving.startup import parameters_of, starting
 from minedraft.settings import WorkerSettings, from_parameters
@@ -48,6 +50,7 @@ class _WorkerModel:
             if isinstance(model.forward, FusedForward):
                 torch.set_num_threads(1)  # what is left for torch costs less than waking a thread
             self._worker = DrafterWorker(model) if self.drafting else VerifierWorker(model)
+            self._epoch = secrets.randbits(63)
             self._from_dlpack = torch.utils.dlpack.from_dlpack
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -60,7 +63,9 @@ class _WorkerModel:
             drafts = [self._from_dlpack(tensor.to_dlpack()) for tensor in forwarded if tensor is not None]
             outputs = []
             if batch is None:
-                reply = self._worker.describe()
+                reply = msgspec.structs.replace(self._worker.describe(), epoch=self._epoch)
+            elif batch.epoch != self._epoch:
+                raise WorkerError("it was reloaded and has lost its KV; reload the orchestrator too")
             elif self.drafting:
                 reply, made = self._worker.draft(batch, drafts)
                 # The tensor itself and not a capsule, so that Triton waits for its stream.
