@@ -46,6 +46,8 @@ class Device:
 
 
 def allowed_cores() -> tuple[int, ...]:
+    if not hasattr(os, "sched_getaffinity"):  # not Linux, where only the client's commands and `export` work
+        return tuple(range(os.cpu_count() or 1))
     return tuple(sorted(os.sched_getaffinity(0)))
 
 

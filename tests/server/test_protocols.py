@@ -110,6 +110,25 @@ def test_generate_and_generate_stream(tiny_server, expected):
     assert ("".join(event["text_output"] for event in events), events[-1]["finish_reason"]) == (expected[1], "length")
 
 
+def test_the_payloads_of_litellm_and_genai_perf(tiny_server):
+    counted = {"return_num_output_tokens": True}
+    parameters = {"max_tokens": 1, "bad_words": [""], "stop_words": [""], "max_retries": 2}
+    for model in ("orchestrator", "ensemble"):
+        _, answer = tiny_server.generate(model, text_input=TEXT, parameters=parameters, stream=False, **counted)
+        assert answer["num_output_tokens"] == 1
+    inputs = [("text_input", "BYTES", TEXT), ("max_tokens", "INT32", 1), ("return_num_output_tokens", "BOOL", True)]
+    body = {"inputs": [{"name": name, "shape": [1], "datatype": kind, "data": [value]} for name, kind, value in inputs]}
+    with tiny_server.post("oneshot", body, "infer") as response:
+        outputs = {output["name"]: output["data"] for output in json.loads(response.read())["outputs"]}
+    assert outputs["num_output_tokens"] == [1] and outputs["text_output"][0].startswith(TEXT)
+
+    fixed = json.dumps({"max_tokens": "9", "min_tokens": "9"})
+    tensors = {"text_input": TEXT, "exclude_input_in_output": True, "stream": True, "sampling_parameters": fixed}
+    assert sum(column(tiny_server.grpc_stream("orchestrator", tensors | counted), "num_output_tokens")) == 9
+    (event,) = tiny_server.events(text_input=[TEXT], max_tokens=1, stop_words=[], **counted)
+    assert event["num_output_tokens"] == 1
+
+
 def test_stop_strings_and_ids_over_http(tiny_server, expected):
     stop = next(letter for letter in expected[1][5:] if letter.isascii() and letter not in expected[1][:5])
     common = {

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import platform
 import shutil
 import socket
 import threading
@@ -131,6 +133,12 @@ def test_unsupported_platforms(found, message):
         check_platform(*found)
 
 
+def test_another_system_gets_that_message_before_anything_needs_linux(refusal, monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity")
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    assert "Triton runs on Linux" in refusal()
+
+
 def test_a_python_without_its_shared_library(tmp_path):
     with pytest.raises(StartupError, match=r"needs libpython3.*apt-get install"):
         find_libpython([tmp_path])
@@ -210,7 +218,7 @@ def test_an_export_holds_its_settings_and_devices(tmp_path):
 def test_the_committed_repository_agrees_with_itself_and_with_the_defaults():
     root = template_repository()
     orchestrator, oneshot = (read_config(root / name / "config.pbtxt") for name in ("orchestrator", "oneshot"))
-    assert (orchestrator.input, orchestrator.output) == (oneshot.input, oneshot.output)
+    assert (list(orchestrator.input), orchestrator.output) == (oneshot.input[:-1], oneshot.output)  # but max_tokens
     assert from_parameters(EngineSettings, parameters_in(root / "orchestrator/config.pbtxt")) == EngineSettings(
         served_model_name=DEFAULT_MODEL
     )

@@ -76,8 +76,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
-# These name the request or tune another engine's speed; none can change an output.
-_IGNORED = frozenset({"id", "model", "user", "stream", "pad_id", "num_draft_tokens", "use_draft_logits"})
+# These are for the client, or tune another engine's speed; none can change an output.
+_IGNORED = frozenset({"id", "model", "user", "stream", "max_retries", "pad_id", "num_draft_tokens", "use_draft_logits"})
 # /generate takes only scalars as parameters, so these may arrive as JSON text.
 _STRUCTURED = ("logit_bias", "stop_token_ids", "chat_template_kwargs")
 

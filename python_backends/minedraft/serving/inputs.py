@@ -35,12 +35,16 @@ class Inputs:
             raise InvalidRequestError(f"{name} must have one element, not {len(values)}")
         return values[0] if values else default
 
-    def sampling_parameters(self) -> dict[str, Any]:
+    def parameter_object(self) -> dict[str, Any]:
         """As in Triton's vLLM backend, the tensor replaces the request's parameters."""
         text = self.one("sampling_parameters")
         given = parse_json(text, "sampling_parameters") if text else dict(self.parameters)
         if not isinstance(given, dict):
             raise InvalidRequestError("sampling_parameters must be a JSON object")
+        return given
+
+    def sampling_parameters(self) -> dict[str, Any]:
+        given = self.parameter_object()
         given.update({name: self.lists[name] for name in _PARAMETER_TENSORS if name in self.lists})
         if options := self.one("chat_template_kwargs"):
             given["chat_template_kwargs"] = options

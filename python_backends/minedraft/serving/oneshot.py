@@ -41,9 +41,8 @@ class OneshotModel:
         ticket = secrets.token_hex(16)
         try:
             answer: dict[str, Any] = {}
-            for index, response in enumerate(
-                _call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket)
-            ):
+            responses = _call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket)
+            for index, response in enumerate(responses):
                 if response.has_error():
                     self._outbox.post(channel, partial(forwarded_error, response.error().message()), final=True)
                     return
@@ -63,9 +62,11 @@ def _copy_inputs(request: Any) -> dict[str, Any]:
     if inputs.one("stream"):
         raise InvalidRequestError("stream cannot be true for oneshot; call orchestrator to stream")
     arrays = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
-    if not inputs.one("sampling_parameters"):  # BLS cannot pass on a parameter that is a float
-        arrays["sampling_parameters"] = strings([json.dumps(inputs.parameters)])
-    return arrays
+    # In one tensor, since BLS cannot pass on a parameter that is a float.
+    given = inputs.parameter_object()
+    if arrays.pop("max_tokens", None) is not None:
+        given["max_tokens"] = inputs.one("max_tokens")
+    return arrays | {"sampling_parameters": strings([json.dumps(given)])}
 
 
 def _call(arrays: dict[str, Any], outputs: list[str], parameter: str, ticket: str) -> Any:
