@@ -97,8 +97,8 @@ def test_tokens_that_pass_through_speculation_follow_the_targets_distribution(ti
     tiny_server.probe.control(mode="sequential")
     with Client(tiny_server.grpc) as client:
         answers = [
-            client.generate(prompt, n=64, seed=seed, temperature=temperature, max_tokens=3, ignore_eos=True)
-            for seed in range(draws // 64)
+            client.generate(prompt, n=32, seed=seed, temperature=temperature, max_tokens=3, ignore_eos=True)
+            for seed in range(draws // 32)
         ]
     tiny_server.probe.control(mode="parallel")
     assert sum(answer.draft_tokens for answer in answers) > 0.9 * draws
