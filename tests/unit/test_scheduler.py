@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -154,6 +154,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         # Under `ahead` a request may hold drafts for ever, and the batches play no part.
         calm = self.members == admitted == scheduler.running and step.mode is not Mode.AHEAD
         self.members, self.calm_steps = list(scheduler.running), self.calm_steps + 1 if calm else 0
+        if admitted != scheduler.running:  # a preemption is an exit within this step, so the two steps follow it
+            self.calm_steps = -1
         sizes = Counter(sequence.batch for sequence in scheduler.running)
         assert scheduler.batches.balance == sizes[1] - sizes[0]
         if self.calm_steps >= 1:  # the second step since the last arrival or exit
@@ -226,6 +228,9 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 def test_the_scheduler_keeps_its_invariants():
-    run_state_machine_as_test(SchedulerMachine, settings=settings(max_examples=250, stateful_step_count=30))
+    # No shrinking: it takes many minutes here.
+    run_state_machine_as_test(
+        SchedulerMachine, settings=settings(max_examples=250, stateful_step_count=30, phases=[Phase.generate])
+    )
     rare = ("late result", "preemption", "overlap", "fallback", "right guess", "two draft tensors", "prefix hit")
     assert all(SEEN[event] for event in rare), SEEN

@@ -43,6 +43,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first; the last is preempted first
         self.totals = Totals()
         self._drafters_turn = True
+        self._rested: set[Sequence] = set()  # not verified in the last step
 
     @property
     def idle(self) -> bool:
@@ -136,6 +137,8 @@ class Scheduler:
             for sequence in self.running
             if sequence.batch == self.batches.skip_batch and _needs_drafts(sequence)
         }
+        # Never twice running: rebalancing could otherwise keep one that gets no drafts in the skipped batch.
+        self._rested = resting = resting - self._rested
         verify = self._verify_call(plan, [sequence for sequence in self.running if sequence not in resting])
         wishes = [Wish(sequence) for sequence in self.running if sequence in resting]
         self.batches.swap()
@@ -151,7 +154,9 @@ class Scheduler:
         if mode is not Mode.PLAIN and self._drafters_turn:
             wishes = [Wish(sequence) for sequence in self.running if _needs_drafts(sequence)]
             if wishes and (draft := self._draft_call(plan, wishes, None)):
+                self._rested = set(self.running)
                 return Step(mode, draft=draft)
+        self._rested = set()
         step = Step(mode, self._verify_call(plan, self.running))
         if step.verify and mode is Mode.AHEAD:
             rows = zip(step.verify.sequences, step.verify.batch.rows, step.verify.drafts, strict=True)
