@@ -15,8 +15,11 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from minedraft import machine
 from minedraft.bench.report import table
+from minedraft.checkpoints.workers import read_model
+from minedraft.protocol import Needs
 from minedraft.runtime.layout import Span
-from minedraft.runtime.loading import load_model
+from minedraft.runtime.loading import load_at
+from minedraft.runtime.site import find_site
 from minedraft.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, DtypeName, WorkerSettings
 
 
@@ -30,9 +33,8 @@ def seconds(run: Callable[[], object]) -> float:
 
 @torch.inference_mode()
 def compare(name: str, dtype: DtypeName, counts: list[int], context: int, repeats: int) -> list[list[str]]:
-    ours = load_model(
-        WorkerSettings(model=name, dtype=dtype, max_model_len=context + max(counts)), drafting=dtype == "int8"
-    )
+    settings = WorkerSettings(model=name, dtype=dtype, max_model_len=context + max(counts))
+    ours = load_at(find_site(settings, drafting=dtype == "int8"), read_model(settings), Needs())
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     tokens, blocks = torch.arange(context + max(counts)) + 100, list(range(-(-(context + max(counts)) // 16)))
     cache = DynamicCache(config=stock.config)

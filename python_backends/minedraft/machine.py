@@ -16,7 +16,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 @dataclass(frozen=True)
 class Device:
-    """`cpu`, `cpu:0-5` or `cuda:0`. The indices are cores or GPUs; a CPU with none has every core."""
+    """`cpu`, `cpu:0-5`, `cuda:0` or `cuda:0,1`. The indices are cores or GPUs; a CPU with none has every core."""
 
     kind: str
     indices: tuple[int, ...] = ()
@@ -26,7 +26,7 @@ class Device:
         part = r"\d{1,4}(?:-\d{1,4})?"
         match = re.fullmatch(rf"(cpu|cuda)(?::({part}(?:,{part})*))?", text.strip())
         if not match:
-            raise StartupError(f"'{text}' is not a device. Write cpu, cpu:0, cpu:0-5 or cuda:0.")
+            raise StartupError(f"'{text}' is not a device. Write cpu, cpu:0, cpu:0-5, cuda:0 or cuda:0,1.")
         kind, spans = match.groups()
         indices: set[int] = set()
         for span in spans.split(",") if spans else ():
@@ -88,6 +88,13 @@ def check_cores(device: Device) -> None:
     if missing := set(device.indices) - set(allowed):
         raise StartupError(
             f"There is no core {min(missing)} for '{device}'. This machine offers {Device('cpu', allowed)}."
+        )
+
+
+def check_ranks(device: Device, ranks: int) -> None:
+    if device.kind == "cuda" and len(device.indices) != ranks:
+        raise StartupError(
+            f"A tensor-parallel size of {ranks} needs that many GPUs, and '{device}' names {len(device.indices)}."
         )
 
 

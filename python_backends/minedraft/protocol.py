@@ -2,16 +2,17 @@
 
 Drafts are no part of any message. They are a flat tensor that the drafter makes and the
 orchestrator forwards unread; a row finds its own at an offset into the forwarded tensors, laid
-end to end.
+end to end. The target's features travel the other way in the same manner.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
 # Enough for drafts made ahead together with drafts made again after a wrong guess.
 MAX_DRAFT_TENSORS = 2
+MOST_DRAFTS = 32
 # The passes that a worker times as it starts, for as long as they are quick.
 WARM_UP_TOKENS = (1, 4, 6, 12, 24, 48, 96, 192, 384)
 
@@ -39,8 +40,22 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
+class Needs(msgspec.Struct, frozen=True, kw_only=True):
+    """What a drafter takes from the target. One position's features are these, end to end."""
+
+    taps: tuple[int, ...] = ()  # the residual stream after this many layers
+    kv_layers: tuple[int, ...] = ()  # for each, its keys and then its values
+    final: Literal["none", "last", "all"] = "none"  # the final norm's output; `last` is one for each row of a call
+
+    def __bool__(self) -> bool:
+        return bool(self.taps or self.kv_layers or self.final != "none")
+
+
 class Row(msgspec.Struct, array_like=True):
-    """Compute `tokens`, then `num_drafts` forwarded drafts, from position `start`."""
+    """Compute `tokens`, then `num_drafts` forwarded drafts, from position `start`.
+
+    For a drafter with needs, each position comes with its features and with the token after it.
+    """
 
     start: int
     tokens: list[int]
@@ -50,6 +65,9 @@ class Row(msgspec.Struct, array_like=True):
     num_drafts: int = 0
     sampling: Sampling = Sampling()
     history: list[int] = []  # the tokens before `start`, only where penalties need them
+    keep_features: bool = False  # for the verifier
+    feature_offset: int = 0  # for the drafter, in positions
+    feature_row: int = 0  # among the verifier's rows that kept features
 
     @property
     def end(self) -> int:
@@ -65,6 +83,7 @@ class Batch(msgspec.Struct):
     pass_needs: float = 0.0  # all stop once their chances, above `stop_below`, add up to less
     calibration: tuple[float, ...] = ()  # see `chance`
     report_guesses: bool = False
+    feature_count: int = 0  # positions in the forwarded features
 
     def worth_drafting_on(self, survival: dict[int, float]) -> list[int]:
         """The rows that get another draft, given each one's chance that all its drafts so far pass."""
@@ -92,6 +111,7 @@ class TokenLogprobs(msgspec.Struct, array_like=True):
 class Verdict(msgspec.Struct):
     tokens: list[list[int]]  # for each row: the accepted drafts and the verifier's own token
     logprobs: dict[int, list[TokenLogprobs]] = {}  # by row
+    feature_counts: list[int] = []  # for each row, if any kept features: its confirmed positions
     seconds: float = 0.0
 
 
@@ -115,18 +135,27 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     kv_bytes_per_token: int = 0
     kernels: str = ""
     pass_seconds: tuple[tuple[int, float], ...] = ()  # (tokens, seconds), timed during warm-up
+    sharded_bytes: tuple[int, ...] = ()  # for each rank: its part of the weights that are split
+    graphs: int = 0
+    torch_threads: int = 1  # more cost more to wake than they save, unless torch has matrices to multiply
+    needs: Needs = Needs()  # what a drafter takes, or a verifier sends
+    method: str = ""
+    most_drafts: int = MOST_DRAFTS
+    stops_early: bool = True  # false if its loop is a graph, which runs every step
+    block: int = 0  # if a drafter makes a row's drafts in one pass, the tokens of that pass
 
 
-DraftTensor = Any
+# A tensor that the orchestrator passes on unread: drafts or features.
+Forwarded = Any
 
 
 class Verifier(Protocol):
     def describe(self) -> WorkerInfo: ...
 
-    def verify(self, batch: Batch, drafts: Sequence[DraftTensor]) -> Verdict: ...
+    def verify(self, batch: Batch, drafts: Sequence[Forwarded]) -> tuple[Verdict, Forwarded | None]: ...
 
 
 class Drafter(Protocol):
     def describe(self) -> WorkerInfo: ...
 
-    def draft(self, batch: Batch, drafts: Sequence[DraftTensor]) -> tuple[Proposal, DraftTensor]: ...
+    def draft(self, batch: Batch, forwarded: Sequence[Forwarded]) -> tuple[Proposal, Forwarded]: ...

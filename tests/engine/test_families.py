@@ -11,7 +11,7 @@ import transformers
 
 from minedraft.bench.workload import BUILT_IN_PROMPTS
 from minedraft.errors import StartupError
-from minedraft.runtime.fused import FusedForward
+from minedraft.runtime.generic import GenericForward
 from minedraft.runtime.layout import Span
 from minedraft.runtime.native.build import supported_instruction_sets
 from support import models
@@ -50,6 +50,9 @@ GENERIC = {
         },
     ),
     "gemma3": ("gemma3_text", {**MIXED, "head_dim": 32}),
+    "gemma4": ("gemma4_text", models.GEMMA4),
+    "glm4_moe": ("glm4_moe", models.GLM),
+    "ernie4_5_moe": ("ernie4_5_moe", models.ERNIE),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 8, "intermediate_size": 96}),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -70,9 +73,10 @@ def saved(name, folder):
 def paged_logits(worker, tokens):
     """In chunks of 11, 1 and 28, through scattered blocks."""
     blocks = list(range(30, 0, -3))
+    model = worker.model if hasattr(worker, "model") else worker.method.model
     return torch.cat(
         [
-            worker.model.run(torch.tensor(tokens[start:end]), [Span(start, end, blocks, end - start)])
+            model.run(torch.tensor(tokens[start:end]), [Span(start, end, blocks, end - start)]).wanted
             for start, end in ((0, 11), (11, 12), (12, 40))
         ]
     )
@@ -85,7 +89,7 @@ def test_logits_and_tokens_equal_transformers(name, tmp_path, monkeypatch):
     expected = oracle.model(torch.tensor([tokens])).logits[0]
     assert expected.std() > 2
     verifier = load_worker(target)
-    assert isinstance(verifier.model.forward, FusedForward) == (name in FUSED and verifier.model.kernels is not None)
+    assert isinstance(verifier.model.forward, GenericForward) == (name in GENERIC)
     others = [load_worker(target, fuse=False)] if name in FUSED else []
     answers = Harness(verifier, load_worker(drafter, drafting=True), "parallel").generate_all(
         PROMPTS, stagger=1, max_tokens=32, ignore_eos=True
@@ -142,17 +146,25 @@ def test_a_checkpoint_like_vicunas(tmp_path):
     assert harness.engine.verifier_info.kernels.startswith("float16")
 
 
-def test_gemma_3_with_a_vision_tower_serves_text(tmp_path):
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_gemma_with_a_vision_tower_serves_text(tmp_path, family):
     vision = {
         "hidden_size": 16,
         "intermediate_size": 16,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
-        "image_size": 16,
         "patch_size": 8,
     }
-    text = models.tiny_config("gemma3_text", **GENERIC["gemma3"][1]).to_dict()
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    text = models.tiny_config(GENERIC[family][0], **GENERIC[family][1]).to_dict()
+    if family == "gemma3":
+        config = transformers.Gemma3Config(
+            text_config=text, vision_config=vision | {"image_size": 16}, mm_tokens_per_image=4
+        )
+    else:
+        vision |= {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 16}
+        config = transformers.Gemma4Config(
+            text_config=text | {"use_bidirectional_attention": "vision"}, vision_config=vision
+        )
     folder = models.save(models.tiny_model(config), tmp_path)
     answer = Harness(load_worker(folder)).generate(PROMPTS[0], ignore_eos=True)
     Oracle(folder).check(PROMPTS[0], answer.ids)

@@ -6,6 +6,7 @@ Cases 21, 24 to 31 and 9 are in the test files of their subjects.
 
 import copy
 import dataclasses
+import functools
 import random
 
 import pytest
@@ -13,10 +14,13 @@ import torch
 from scipy.stats import chisquare
 
 from minedraft.bench.workload import BUILT_IN_PROMPTS
+from minedraft.drafters.draft_model import step_with_model
+from minedraft.drafters.stepping import Stepping
 from minedraft.engine import metrics as names
 from minedraft.errors import CancelledError, InvalidRequestError
 from minedraft.prompt_files import read_prompts
 from minedraft.protocol import Batch, Row, Sampling
+from minedraft.runtime.passes import Output
 from minedraft.workers.drafter import DrafterWorker
 from minedraft.workers.verifier import VerifierWorker
 from support import models
@@ -159,19 +163,17 @@ def test_cases_10_and_11_a_seed_gives_the_same_tokens_in_any_company(pair, mediu
 
 def first_tokens(pair, target_logits, draft_logits, draws, **sampling):
     """One round of the real drafter and verifier for each seed, over models that always give the same logits."""
-    verifier, drafter = (
-        kind(
-            dataclasses.replace(
-                worker.model, forward=lambda _tokens, layout, _pool, row=row: row.repeat(len(layout.wanted), 1)
-            )
-        )
-        for kind, worker, row in ((VerifierWorker, pair[0], target_logits), (DrafterWorker, pair[1], draft_logits))
-    )
+
+    def always(model, row):
+        return dataclasses.replace(model, forward=lambda _, paged, __: Output(row.repeat(len(paged.layout.wanted), 1)))
+
+    verifier, model = VerifierWorker(always(pair[0].model, target_logits)), always(pair[1].method.model, draft_logits)
+    drafter = DrafterWorker(Stepping(model, functools.partial(step_with_model, model)))
     rows = [Row(0, [0], [0], 1, sampling=Sampling(temperature=1.0, seed=seed, **sampling)) for seed in range(draws)]
     _, drafts = drafter.draft(Batch(rows, target_vocab_size=len(target_logits)), [])
     for offset, row in enumerate(rows):
         row.draft_offset, row.num_drafts = offset, 1
-    tokens = verifier.verify(Batch(rows), [drafts]).tokens
+    tokens = verifier.verify(Batch(rows), [drafts])[0].tokens
     assert 0.2 < sum(len(row) == 2 for row in tokens) / draws < 0.95  # some accepted, some not
     return torch.tensor([row[0] for row in tokens]).bincount(minlength=len(target_logits))
 
@@ -227,7 +229,7 @@ def test_case_16_speculation_adds_no_drift_in_bfloat16(medium_oracle):
     plain, speculative = (
         Harness(*workers, mode, 2).generate_all(prompts, **parameters) for mode in ("plain", "parallel")
     )
-    if workers[0].model.kernels is not None:  # which compute the same bits in any batch
+    if workers[0].model.kernels.packs_weights:  # which compute the same bits in any batch
         assert [answer.ids for answer in speculative] == [answer.ids for answer in plain]
     for prompt, answer in zip(prompts, speculative, strict=True):
         medium_oracle.check(prompt, answer.ids, margin=0.15, **parameters)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from support.servers import serving
@@ -16,5 +18,8 @@ def tiny_server(tiny_folders):
         "--served-model-name",
         "tiny",
     )
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()) | own)  # this process may have been given only a share
     with serving(*flags, "--mode", "parallel", "-k", 3) as served:
+        os.sched_setaffinity(0, own)
         yield served

@@ -39,7 +39,6 @@ def test_serve_prints_one_ready_line_and_stops_cleanly_on_ctrl_c(tiny_folders):
         find_installation().binary,
         *ports,
     ]
-    regions = set(Path("/dev/shm").iterdir())
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as serve:
         try:
             ready = serve.stdout.readline()
@@ -48,6 +47,8 @@ def test_serve_prints_one_ready_line_and_stops_cleanly_on_ctrl_c(tiny_folders):
             with pytest.raises(Exception, match="minedraft_control is off"):
                 read_url(url, {"stream": False, "minedraft_control": "{}"})
             children = psutil.Process(serve.pid).children(recursive=True)
+            mapped = {each.path for child in children for each in child.memory_maps()}
+            regions = [Path(path) for path in mapped if path.startswith("/dev/shm/")]
             listening = {
                 each.laddr.ip for child in children for each in child.net_connections() if each.status == "LISTEN"
             }
@@ -59,7 +60,7 @@ def test_serve_prints_one_ready_line_and_stops_cleanly_on_ctrl_c(tiny_folders):
     assert re.search(r"verifier: \w+ forward on (native|plain torch)", progress) and "drafter: loading" in progress
     assert "Traceback" not in progress
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=5)[1])
-    assert set(Path("/dev/shm").iterdir()) <= regions
+    assert regions and not any(region.exists() for region in regions)
 
 
 def test_generate_starts_a_server_if_none_is_named(tiny_folders, tiny_oracle):

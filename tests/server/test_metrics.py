@@ -1,12 +1,14 @@
 import json
 import random
 import re
+import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
+import yaml
 
 from minedraft.engine import metrics as names
-from minedraft.machine import allowed_cores
 from minedraft_client import Client
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +70,22 @@ def test_every_family_is_live_and_documented(tiny_server):
         assert f"`{family.name.partition(':')[2]}`" in page
 
 
+def test_the_manifests_drain_ends_only_when_no_request_is_left(tiny_server):
+    workload, _ = yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())
+    *shell, script = workload["spec"]["template"]["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    script = script.replace("sleep 5", "sleep 0").replace(":8002", f":{tiny_server.server.addresses.metrics}")
+    with Client(tiny_server.grpc) as client:
+        with client.stream([5], max_tokens=2000, n=100, ignore_eos=True) as stream:
+            next(iter(stream))
+            while not tiny_server.probe.scrape().get(names.RUNNING):
+                pass
+            drain = subprocess.Popen([*shell, script])
+            with pytest.raises(subprocess.TimeoutExpired):
+                drain.wait(1.5)
+        assert drain.wait(60) == 0
+    assert not tiny_server.probe.scrape().get(names.RUNNING)
+
+
 def test_workers_keep_to_their_cores_and_rest_when_idle(tiny_server):
     tiny_server.settled()
     processes, report = tiny_server.probe.processes(), tiny_server.probe.control()
@@ -80,6 +98,6 @@ def test_workers_keep_to_their_cores_and_rest_when_idle(tiny_server):
             for thread in threads
         ]
         assert states.count("R") <= 1  # Triton's heartbeat may be awake
-    if len(allowed_cores()) > 1:
+    if len(processes["tritonserver"].cpu_affinity()) > 1:
         assert cores["verifier"].isdisjoint(cores["drafter"])
         assert report.drafter.device == f"cpu:{','.join(map(str, sorted(cores['drafter'])))}"

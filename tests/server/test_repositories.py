@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from minedraft.launch.addresses import Addresses
 from minedraft.launch.installation import find_installation
 from minedraft.launch.repository import template_repository
 from minedraft.launch.server import Server, read_url
-from minedraft.settings import DEFAULT_MODEL
+from minedraft.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL
 from minedraft_client import Client, UnavailableError
 from support.servers import Served
 
@@ -49,6 +50,21 @@ def test_an_export_is_served_offline_from_read_only_folders_and_holds_no_token(
     # Root ignores the modes, so look too. Python itself may try to cache model.py.
     assert {path for path in files_under(mount).keys() - before if "__pycache__" not in path.parts} == set()
     assert all(path.stat().st_mtime_ns == moment for path, moment in before.items() if path.is_file())
+
+
+def test_an_export_of_the_first_release_is_still_served(tiny_folders, tiny_oracle, tmp_path):
+    repository = shutil.copytree(Path(__file__).parents[1] / "stored" / "export-1", tmp_path / "models")
+    for name, named, folder in zip(
+        ("verifier", "drafter"), (DEFAULT_MODEL, DEFAULT_DRAFT_MODEL), tiny_folders, strict=True
+    ):
+        config = repository / name / "config.pbtxt"
+        config.write_text(config.read_text().replace(named, folder))
+    with Server(find_installation(), repository, Addresses(), print) as server:
+        server.wait_until_ready()
+        with Client(server.addresses.url("grpc")) as client:
+            assert client.generate([9, 8, 7], temperature=0, ignore_eos=True).token_ids == tiny_oracle.greedy(
+                [9, 8, 7], 16
+            )
 
 
 def test_the_committed_repository_is_served_as_it_stands():

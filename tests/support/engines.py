@@ -1,14 +1,17 @@
 """The engine over workers in this process."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from minedraft.checkpoints.workers import needs_of_partner, read_drafter, read_model
+from minedraft.drafters.loading import load_drafter, load_stepping
 from minedraft.engine.engine import Engine
 from minedraft.engine.intake import Intake
 from minedraft.engine.parameters import parse_parameters
-from minedraft.runtime.loading import load_model
+from minedraft.runtime.loading import load_at
+from minedraft.runtime.site import find_site
 from minedraft.settings import EngineSettings, WorkerSettings
 from minedraft.workers.drafter import DrafterWorker
 from minedraft.workers.verifier import VerifierWorker
@@ -17,12 +20,28 @@ SPECULATIVE_MODES = ("sequential", "parallel", "ahead", "auto")
 MODES = ("plain", *SPECULATIVE_MODES)
 
 
-def load_worker(name, *, drafting=False, dtype="float32", fuse=True, **changes):
-    settings = WorkerSettings(
-        **{"model": name, "dtype": dtype, "block_size": 4, "max_model_len": 256, "num_kv_blocks": 512, **changes}
+def worker_settings(name, **changes):
+    usual = {"dtype": "float32", "block_size": 4, "max_model_len": 256, "num_kv_blocks": 512}
+    return WorkerSettings(**{"model": name, **usual, **changes})
+
+
+def load_worker(name, *, drafting=False, fuse=True, site=None, **changes):
+    """`site` has changes to where it runs, such as graphs on a CPU."""
+    settings = worker_settings(name, **changes)
+    if settings.method == "ngram":
+        return DrafterWorker(load_drafter(settings))
+    place = replace(find_site(settings, drafting=drafting), **site or {})
+    if drafting and fuse:
+        return DrafterWorker(load_stepping(place, read_drafter(settings, settings.partner)))
+    return VerifierWorker(load_at(place, read_model(settings), needs_of_partner(settings), fuse=fuse))
+
+
+def load_with_head(target, head, method="auto", *, fuse=True, site=None, **changes):
+    verifier, drafter = worker_settings(target, **changes), worker_settings(head, method=method, **changes)
+    return (
+        load_worker(target, fuse=fuse, site=site, partner=drafter, **changes),
+        load_worker(head, drafting=True, site=site, method=method, partner=verifier, **changes),
     )
-    model = load_model(settings, drafting=drafting, fuse=fuse)
-    return DrafterWorker(model) if drafting else VerifierWorker(model)
 
 
 class Described:

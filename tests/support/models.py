@@ -25,6 +25,28 @@ _SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
 }
+# Two layers read another's KV, and the full layers have heads of their own shape.
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 8,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "pad_token_id": 0,
+}
+GLM = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "head_dim": 16,
+    "attention_bias": True,
+}
+ERNIE = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}
 
 
 def byte_tokenizer():

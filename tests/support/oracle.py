@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from minedraft.checkpoints.hub import fetch
-from minedraft.sampling.noise import gumbel_noise
+from minedraft.runtime.noise import gumbel_noise
 
 NEAR_TIE = 1e-5
 

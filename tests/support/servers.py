@@ -87,7 +87,7 @@ def infer_inputs(protocol, tensors):
 
 
 @contextlib.contextmanager
-def serving(*flags):
+def serving(*flags, tritonserver=None):
     """A server whose mode can be switched."""
-    with running_server(deployment(*flags, bench_controls=True), Addresses(), print) as server:
+    with running_server(deployment(*flags, bench_controls=True), Addresses(), print, tritonserver) as server:
         yield Served(server)

@@ -1,18 +1,15 @@
 """The native kernels against plain torch, on every instruction set that this CPU can run."""
 
-import random
-
 import pytest
 import torch
 
 from minedraft.protocol import Sampling
-from minedraft.runtime.attention import Pages, attend
-from minedraft.runtime.layout import Layout, Span
-from minedraft.runtime.linear import PackedLinear, quantise
-from minedraft.runtime.memory import Arena
+from minedraft.runtime.kernels import Kernels
 from minedraft.runtime.native.build import INSTRUCTION_SETS, build, supported_instruction_sets
-from minedraft.runtime.native.kernels import Kernels
+from minedraft.runtime.native.kernels import NativeKernels
+from minedraft.runtime.native.linear import quantise
 from minedraft.sampling.picking import Pick, pick_tokens
+from support.attention import Case
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -22,7 +19,7 @@ pytestmark = pytest.mark.skipif(not supported_instruction_sets(), reason="this C
 @pytest.fixture(scope="module", params=supported_instruction_sets())
 def kernels(request):
     torch.manual_seed(0)
-    return Kernels(request.param, threads=3)
+    return NativeKernels(request.param, threads=3)
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
@@ -36,7 +33,7 @@ def test_every_instruction_set_compiles_without_torch(name):
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 5), (64, 64), (130, 203)])
 def test_linear_equals_torch(kernels, dtype, inputs, outputs):
     weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
-    layer = PackedLinear(kernels, weight, bias, dtype)
+    layer = kernels.linear(weight, bias, dtype)
     if dtype == torch.int8:
         codes, scale = quantise(weight)
         assert ((codes * scale[:, None] - weight).abs() <= scale[:, None] * 0.501).all()
@@ -51,67 +48,29 @@ def test_linear_equals_torch(kernels, dtype, inputs, outputs):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
 def test_a_linear_row_has_the_same_bits_in_any_batch(kernels, dtype):
-    layer, x = PackedLinear(kernels, torch.randn(100, 96), None, dtype), torch.randn(110, 96)
+    layer, x = kernels.linear(torch.randn(100, 96), None, dtype), torch.randn(110, 96)
     whole = layer(x)
     for rows in range(1, 14):
         assert torch.equal(layer(x[5 : 5 + rows]), whole[5 : 5 + rows])
 
 
 def test_int8_sums_do_not_overflow(kernels):
-    layer = PackedLinear(kernels, torch.ones(3, 16384), None, torch.int8)
+    layer = kernels.linear(torch.ones(3, 16384), None, torch.int8)
     torch.testing.assert_close(layer(torch.full((2, 16384), 9.0)), torch.full((2, 3), 9.0 * 16384), rtol=1e-3, atol=0)
-
-
-def random_attention(seed, dtype):
-    chance = random.Random(seed)
-    kv_heads, group = chance.randint(1, 3), chance.randint(1, 5)
-    head_dim, block_size = chance.choice([6, 16, 24, 64, 80]), chance.choice([1, 3, 4, 16, 20, 32])
-    lengths = [chance.randint(2, 70) for _ in range(chance.randint(1, 4))]
-    count = sum(-(-length // block_size) for length in lengths)
-    order = iter(chance.sample(range(count), count))
-    tables = [[next(order) for _ in range(-(-length // block_size))] for length in lengths]
-    window = chance.choice([0, 0, 1, 5, 33])
-
-    def pages():
-        made = Pages.allocate((count, kv_heads, block_size, head_dim), window, dtype, torch.device("cpu"), Arena())
-        for tensor in (made.keys, made.values):
-            tensor.fill_(torch.nan)  # a slot that was never written must never count
-        return made
-
-    qkv = [torch.randn(length, kv_heads * (group + 2), head_dim) for length in lengths]
-    cuts = [chance.randint(1, length - 1) for length in lengths]
-    return pages, tables, qkv, cuts, (head_dim**-0.5, chance.choice([0.0, 2.0]))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_attention_equals_torch_on_ragged_batches(kernels, dtype):
     for seed in range(25):
-        pages, tables, qkv, cuts, options = random_attention(seed, dtype)
-        ours, reference = pages(), pages()
-        for bounds in ([(0, cut) for cut in cuts], [(cut, len(each)) for cut, each in zip(cuts, qkv, strict=True)]):
-            layout = Layout.of([Span(*bound, table, 0) for bound, table in zip(bounds, tables, strict=True)])
-            packed = torch.cat([each[start:end] for (start, end), each in zip(bounds, qkv, strict=True)])
-            expected = attend(None, reference, layout, packed, *options)
-            torch.testing.assert_close(attend(kernels, ours, layout, packed, *options), expected, atol=1e-5, rtol=1e-4)
-        torch.testing.assert_close(
-            (ours.keys, ours.values), (reference.keys, reference.values), atol=0, rtol=0, equal_nan=True
-        )
+        Case.random(seed).compare(kernels, dtype, 1e-5)
 
 
 def test_attention_has_the_same_bits_however_a_sequence_is_chunked(kernels):
-    for seed in range(10):
-        pages, (table, *_), (qkv, *_), _, options = random_attention(seed, torch.bfloat16)
-        whole = attend(kernels, pages(), Layout.of([Span(0, len(qkv), table, 0)]), qkv, *options)
-        pool = pages()
-        for position in range(len(qkv)):
-            one = attend(
-                kernels,
-                pool,
-                Layout.of([Span(position, position + 1, table, 0)]),
-                qkv[position : position + 1],
-                *options,
-            )
-            assert torch.equal(one[0], whole[position])
+    for case in map(Case.random, range(10)):
+        whole = case.run(kernels, case.pages(kernels, torch.bfloat16), [(0, len(case.qkv[0]))])
+        pages = case.pages(kernels, torch.bfloat16)
+        for position, expected in enumerate(whole):
+            assert torch.equal(case.run(kernels, pages, [(position, position + 1)])[0], expected)
 
 
 @pytest.mark.parametrize("size", [1, 3, 259, 5001])
@@ -122,7 +81,7 @@ def test_picking_equals_torch(kernels, size):
         for row in range(200)
     ]
     picks = [Pick(sampling, 7 * row) for row, sampling in enumerate(samplings)]
-    expected_tokens, expected_confidence = pick_tokens(None, scores.clone(), picks)
+    expected_tokens, expected_confidence = pick_tokens(Kernels(), scores.clone(), picks)
     tokens, confidence = pick_tokens(kernels, scores, picks)
     assert tokens.tolist() == expected_tokens.tolist()
     torch.testing.assert_close(confidence, expected_confidence, atol=0.02, rtol=0)

@@ -4,7 +4,7 @@ from scipy.stats import chisquare
 
 from minedraft.protocol import Sampling
 from minedraft.runtime.native.kernels import best_kernels
-from minedraft.sampling.noise import gumbel_noise, philox
+from minedraft.runtime.noise import gumbel_noise, philox
 from minedraft.sampling.picking import Pick, pick_tokens
 from minedraft.sampling.processors import process
 

@@ -1,6 +1,8 @@
 """A stateful property test of the scheduler, over workers whose KV is the tokens themselves."""
 
 from collections import Counter
+from dataclasses import replace
+from types import MappingProxyType
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -13,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from minedraft.protocol import MAX_DRAFT_TENSORS, Proposal, WorkerInfo
+from minedraft.protocol import MAX_DRAFT_TENSORS, Needs, Proposal, WorkerInfo
 from minedraft.scheduling.scheduler import Scheduler
 from minedraft.scheduling.sequence import Sequence
 from minedraft.scheduling.step import Mode, Plan
@@ -64,6 +66,8 @@ plans = st.builds(
 
 
 class SchedulerMachine(RuleBasedStateMachine):
+    traits = MappingProxyType({})
+
     @initialize(
         block_size=st.sampled_from([1, 2, 4]),
         target_tokens=st.sampled_from([CONTEXT, 40, 200]),
@@ -76,6 +80,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def start(self, block_size, target_tokens, draft_tokens, draft_context, pass_tokens, caching, plan):
         def info(tokens, context):
             return WorkerInfo(
+                **self.traits,
                 name="",
                 folder="",
                 device="cpu",
@@ -173,6 +178,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def deliver_verdict(self):
         call, self.verify = self.verify, None
+        counts, features = [], []
         for sequence, row in zip(call.sequences, call.batch.rows, strict=True):
             fed = self.verifier.compute(row, call.tensors)
             assert list(fed[: row.end - row.num_drafts]) == sequence.tokens[: row.end - row.num_drafts]
@@ -183,7 +189,10 @@ class SchedulerMachine(RuleBasedStateMachine):
                     sequence.tokens.append(next_token(sequence.tokens))
                 if len(sequence.tokens) == sequence.max_length:
                     self.scheduler.finish(sequence)
-        self.scheduler.verified(call)
+            confirmed = range(row.start, min(row.end, len(sequence.tokens) - 1) * row.keep_features)
+            counts.append(len(confirmed))
+            features += (fed[: position + 1] for position in confirmed)
+        self.scheduler.verified(call, counts, features)
 
     def deliver_proposal(self):
         call, self.draft = self.draft, None
@@ -227,7 +236,51 @@ class SchedulerMachine(RuleBasedStateMachine):
             SEEN["prefix hit"] += self.scheduler.totals.cache_hits
 
 
+class FeedingMachine(SchedulerMachine):
+    """For a head. A position's feature is the prefix up to it, and its slot holds that with the next token."""
+
+    traits = MappingProxyType({"needs": Needs(final="all"), "most_drafts": 3, "block": 2})
+
+    def schedule(self):
+        if self.plan.mode is Mode.AHEAD:  # which a head never gets; it stands for a drafter that is switched off
+            self.plan = (
+                Plan(Mode.PLAIN, drafter_off=True) if self.plan.k == 1 else replace(self.plan, mode=Mode.PARALLEL)
+            )
+        super().schedule()
+        assert not any(sequence.features for sequence in self.scheduler.running), "features were held for two steps"
+
+    def deliver_proposal(self):
+        call, self.draft = self.draft, None
+        (features,), slots, slot = call.tensors, self.drafter.slots, self.drafter.slot
+        proposal, tensor = Proposal([], 3), []
+        for sequence, row in zip(call.sequences, call.batch.rows, strict=True):
+            for index, token in enumerate(row.tokens):
+                slots[slot(row, row.start + index)] = (*features[row.feature_offset + index], token)
+            assert [slots[slot(row, position)] for position in range(row.end)] == [
+                tuple(sequence.tokens[: position + 2]) for position in range(row.end)
+            ]
+            prefix = list(slots[slot(row, row.end - 1)])
+            for index in range(max(row.picks - 1, 2) if row.picks else 0):
+                assert row.end + index < self.scheduler.drafting.context
+                slots[slot(row, row.end + index)] = "scratch"
+            for _ in range(row.picks):
+                prefix.append((next_token(prefix) + (self.mistakes >> len(prefix) % 5 & 1)) % 3)
+            tensor += [*prefix[row.end + 1 :], -1, -1, -1][:3]
+            proposal.confidences.append([0.5] * row.picks)
+            SEEN["fed after a hit"] += bool(row.picks and sequence.cached_tokens)
+            SEEN["fed after preemption"] += bool(row.picks and sequence.preemptions)
+        self.scheduler.drafted(call, proposal, tensor)
+
+
+def test_a_head_is_fed_every_position_once_and_in_order():
+    run_state_machine_as_test(
+        FeedingMachine, settings=settings(max_examples=150, stateful_step_count=30, phases=[Phase.generate])
+    )
+    assert SEEN["fed after a hit"] and SEEN["fed after preemption"], SEEN
+
+
 def test_the_scheduler_keeps_its_invariants():
+    SEEN.clear()
     # No shrinking: it takes many minutes here.
     run_state_machine_as_test(
         SchedulerMachine, settings=settings(max_examples=250, stateful_step_count=30, phases=[Phase.generate])

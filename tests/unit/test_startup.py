@@ -179,6 +179,9 @@ def test_a_containers_memory_limit_counts(tmp_path):
         (4, 1, "auto", (None, None), ("cuda:0", "cuda:0")),
         (4, 2, "auto", ("cuda:1", None), ("cuda:1", "cuda:0")),
         (4, 2, "auto", (None, "cpu"), ("cuda:0", "cpu")),
+        (4, 2, "auto", (None, "cuda:0"), ("cuda:1", "cuda:0")),
+        (4, 3, "auto", ("cuda:0,1", None), ("cuda:0,1", "cuda:2")),
+        (4, 2, "auto", ("cuda:0,1", None), ("cuda:0,1", "cuda:1")),
     ],
 )
 def test_placement(monkeypatch, cores, gpus, mode, asked, placed):
@@ -242,7 +245,7 @@ def test_a_repository_from_a_later_release_says_so():
 
 def test_every_flag_is_documented(capsys):
     pages = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    for command in ("serve", "generate", "chat", "export", "bench", "plan"):
+    for command in ("serve", "generate", "chat", "export", "bench", "plan", "train-head"):
         with pytest.raises(SystemExit):
             main([command, "--help"])
         flags = {

@@ -34,6 +34,7 @@ class SimulatedWorker:
             block_size=_BLOCK_SIZE,
             num_blocks=blocks,
             pass_seconds=timings,
+            block=int(self.costs.block),
         )
 
 
@@ -86,8 +87,9 @@ class Simulation:
             proposal, verdict = None, None
             if step.draft and self._drafter:
                 proposal, drafts = self._draft(step.draft)
-                draft = self._drafter.costs.seconds(
-                    Work.of(step.draft.batch, [len(row) for row in proposal.confidences])
+                costs = self._drafter.costs
+                draft = costs.seconds(
+                    Work.of(step.draft.batch, [len(row) for row in proposal.confidences], costs.block)
                 )
             if step.verify:
                 verify = self._verifier.costs.seconds(Work.of(step.verify.batch))

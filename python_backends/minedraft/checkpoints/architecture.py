@@ -3,7 +3,7 @@
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -17,7 +17,6 @@ _REFUSED_KEYS = {
     "use_bidirectional_attention": "its attention is bidirectional",
     "alibi": "it uses ALiBi position biases",
     "kv_lora_rank": "it uses latent attention",
-    "num_kv_shared_layers": "its layers share their KV",
     "attention_chunk_size": "it uses chunked attention",
     **dict.fromkeys(
         ("state_size", "mamba_d_state", "ssm_state_size", "linear_conv_kernel_dim", "conv_L_cache", "lru_width"),
@@ -26,17 +25,36 @@ _REFUSED_KEYS = {
 }
 
 
+class KvShape(NamedTuple):
+    """Of one layer."""
+
+    kv_heads: int
+    head_dim: int
+    window: int = 0  # 0 sees everything
+    source: int | None = None  # the earlier layer whose KV it reads, if it has none of its own
+
+    @property
+    def width(self) -> int:
+        """Values stored for each token."""
+        return 0 if self.source is not None else 2 * self.kv_heads * self.head_dim
+
+
 @dataclass(frozen=True)
 class Architecture:
     config: Any  # transformers' own
     vocab_size: int
+    hidden_size: int
     context: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    windows: tuple[int, ...]  # for each layer; 0 sees everything
+    layers: tuple[KvShape, ...]
     dtype: str
-    exact_up_to: tuple[int, str] | None  # a length past which we cannot be exact, and why
+    exact_up_to: tuple[int, str] | None = None  # a length past which we cannot be exact, and why
+
+    @property
+    def quantisation(self) -> str | None:
+        given = getattr(self.config, "quantization_config", None)
+        if not given:
+            return None
+        return str((given if isinstance(given, dict) else given.to_dict()).get("quant_method", "an unknown method"))
 
 
 def refusal(name: str, reason: str) -> StartupError:
@@ -52,24 +70,35 @@ def read_architecture(name: str, folder: Path, overrides: dict[str, Any]) -> Arc
         raise refusal(name, f"'{config.model_type}' is not a causal language model")
     text = config.get_text_config()
     for key, reason in _REFUSED_KEYS.items():
-        if getattr(text, key, None):
+        if getattr(text, key, None) not in (None, False, 0, "vision"):  # Gemma 4 looks both ways only within images
             raise refusal(name, reason)
     for key in ("num_attention_heads", "max_position_embeddings"):
         if not getattr(text, key, None):
             raise refusal(name, f"its config has no {key}")
-    heads = text.num_attention_heads
     dtype = str(config.dtype or "float32").removeprefix("torch.")
     return Architecture(
         config=config,
         vocab_size=text.vocab_size,
+        hidden_size=text.hidden_size,
         context=text.max_position_embeddings,
-        heads=heads,
-        kv_heads=_declared(text, "num_key_value_heads") or (1 if _declared(text, "multi_query") else heads),
-        head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
-        windows=_windows(name, text),
+        layers=kv_shapes(name, text),
         dtype=dtype if dtype in ("bfloat16", "float16") else "float32",
         exact_up_to=_exact_up_to(text),
     )
+
+
+def kv_shapes(name: str, config: Any) -> tuple[KvShape, ...]:
+    windows = _windows(name, config)
+    owners = len(windows) - (getattr(config, "num_kv_shared_layers", 0) or 0)
+    last_owner = {window: index for index, window in enumerate(windows[:owners])}
+    shapes = []
+    for index, window in enumerate(windows):
+        own = config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+        heads = own.num_attention_heads
+        kv_heads = _declared(own, "num_key_value_heads") or (1 if _declared(own, "multi_query") else heads)
+        head_dim = getattr(own, "head_dim", None) or own.hidden_size // heads
+        shapes.append(KvShape(kv_heads, head_dim, window, last_owner.get(window) if index >= owners else None))
+    return tuple(shapes)
 
 
 def _declared(config: Any, key: str) -> Any:

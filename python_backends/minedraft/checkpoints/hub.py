@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from minedraft.errors import StartupError
 
-_SMALL_FILES = ["*.json", "merges.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "merges.txt", "*.model", "*.jinja", "*.tiktoken", "mask_embedding.pt"]
 # In order of preference. transformers reads the second kind without running its pickles.
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 

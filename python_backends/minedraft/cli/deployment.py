@@ -1,12 +1,12 @@
 """The flags that describe a deployment."""
 
 import argparse
-import json
 import os
 from collections.abc import Iterable
 from typing import Any, get_args
 
 from minedraft.checkpoints.hub import is_local
+from minedraft.cli.speculative import speculative_flags
 from minedraft.cli.values import json_object, positive
 from minedraft.errors import StartupError
 from minedraft.launch.placement import gpu_count, place
@@ -23,13 +23,17 @@ from minedraft.settings import (
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DEFAULTS = EngineSettings()
+_FOR_BOTH_WORKERS = ("max_model_len", "block_size", "gpu_memory_utilization", "enforce_eager", "transport")
 
 
 def add_deployment_arguments(parser: argparse.ArgumentParser, *, with_plan: bool = True) -> None:
     """Without `with_plan`, the command brings its own flags for the mode and k."""
     add = parser.add_argument_group("models").add_argument
     add("--model", help=f"hub id or folder (with no --draft-model either: {DEFAULT_MODEL})")
-    add("--draft-model", help=f"hub id or folder (with no --model either: {DEFAULT_DRAFT_MODEL})")
+    add(
+        "--draft-model",
+        help=f"hub id or folder of a model or a head, or ngram (with no --model either: {DEFAULT_DRAFT_MODEL})",
+    )
     add("--revision", help="the model's branch, tag or commit")
     add("--hf-overrides", type=json_object, default={}, metavar="JSON", help="changes to the model's config")
     add("--dtype", choices=_DTYPES, default="auto", help="auto is the checkpoint's own")
@@ -39,9 +43,26 @@ def add_deployment_arguments(parser: argparse.ArgumentParser, *, with_plan: bool
         default="auto",
         help="auto is int8 on a CPU, unless --dtype is float32",
     )
-    add("--target-device", metavar="DEVICE", help="cuda:0, cpu, or cores: cpu:0, cpu:0-5")
+    add("--target-device", metavar="DEVICE", help="cuda:0, cuda:0,1, cpu, or cores: cpu:0, cpu:0-5")
     add("--draft-device", metavar="DEVICE", help="the same, for the drafter")
     add("--served-model-name", help="the model_name label of the metrics")
+
+    add = parser.add_argument_group("GPUs").add_argument
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=positive,
+        metavar="N",
+        help="ranks of the verifier (default: the GPUs named)",
+    )
+    add("--rank-python", metavar="PATH", help="the interpreter of the further ranks")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of each GPU that may be in use (default: 0.9)")
+    add("--enforce-eager", action="store_true", default=None, help="no CUDA graphs")
+    add(
+        "--transport",
+        choices=("device", "host"),
+        help="the memory that drafts and features pass through (default: device)",
+    )
 
     add = parser.add_argument_group("speculation").add_argument
     if with_plan:
@@ -82,13 +103,26 @@ def add_tritonserver_argument(parser: argparse.ArgumentParser) -> None:
 
 def deployment_from(arguments: argparse.Namespace, *, placed_as: str | None = None, **engine: Any) -> Deployment:
     """`engine` overrides the flags. Cores are shared out as for the mode `placed_as`, by default its own."""
-    flags = vars(arguments) | _speculative_flags(arguments)
+    flags = vars(arguments) | speculative_flags(arguments)
+    method = flags.get("draft_method")
     if flags["model"] is None:
-        flags.update(model=DEFAULT_MODEL, draft_model=flags["draft_model"] or DEFAULT_DRAFT_MODEL)
+        flags["model"] = DEFAULT_MODEL
+        flags["draft_model"] = flags["draft_model"] or (None if method == "mtp" else DEFAULT_DRAFT_MODEL)
+    if method == "mtp" and flags["draft_model"] is None:
+        flags.update(draft_model=flags["model"], draft_revision=flags["revision"])
     settings = _engine_settings(flags, engine)
     target, draft = flags["target_device"], flags["draft_device"]
+    if method == "ngram":
+        if draft and not draft.startswith("cpu"):
+            raise StartupError("The ngram method runs on the CPU; leave out --draft-device.")
+        draft = draft or "cpu"
     gpus = 0 if (target or "").startswith("cpu") else gpu_count()
-    devices = place(target, draft, mode=placed_as or settings.mode, drafting=settings.use_drafter, gpus=gpus)
+    ranks = flags["tensor_parallel_size"]
+    devices = place(
+        target, draft, mode=placed_as or settings.mode, drafting=settings.use_drafter, gpus=gpus, ranks=ranks
+    )
+    if devices[0].kind == "cuda":
+        flags["tensor_parallel_size"] = len(devices[0].indices)
     verifier = _worker_settings(flags, "", devices[0])
     if not settings.use_drafter:
         return Deployment(settings, verifier, None)
@@ -96,7 +130,8 @@ def deployment_from(arguments: argparse.Namespace, *, placed_as: str | None = No
         flags["draft_dtype"] = "float32"
     if flags["draft_dtype"] == "int8" and devices[1].kind != "cpu":
         raise StartupError("--draft-dtype int8 is for a drafter on the CPU.")
-    return Deployment(settings, verifier, _worker_settings(flags, "draft_", devices[1]))
+    k_given = (flags | engine).get("num_speculative_tokens") is not None
+    return Deployment(settings, verifier, _worker_settings(flags, "draft_", devices[1]), k_given)
 
 
 def given(flags: dict[str, Any], names: Iterable[str], prefix: str = "") -> dict[str, Any]:
@@ -116,31 +151,7 @@ def _engine_settings(flags: dict[str, Any], overrides: dict[str, Any]) -> Engine
 
 
 def _worker_settings(flags: dict[str, Any], prefix: str, device: Device) -> WorkerSettings:
-    values = given(flags, ("max_model_len", "block_size")) | given(flags, WorkerSettings.__struct_fields__, prefix)
+    values = given(flags, _FOR_BOTH_WORKERS) | given(flags, WorkerSettings.__struct_fields__, prefix)
     if is_local(values["model"]):
         values["model"] = os.path.abspath(os.path.expanduser(values["model"]))
     return validated(WorkerSettings, values | {"device": str(device)})
-
-
-def _speculative_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = {
-        "model": "draft_model",
-        "num_speculative_tokens": "num_speculative_tokens",
-        "revision": "draft_revision",
-        "max_model_len": "draft_max_model_len",
-    }
-    neutral = {"method": "draft_model", "draft_tensor_parallel_size": 1, "rejection_sample_method": "standard"}
-    flags = {}
-    for key, value in arguments.speculative_config.items():
-        if key in names:
-            if getattr(arguments, names[key], None) not in (None, value):
-                raise StartupError(
-                    f"--speculative-config sets {key}, and --{names[key].replace('_', '-')} says otherwise."
-                )
-            if key == "model" and not isinstance(value, str):
-                raise StartupError("--speculative-config: model must be a hub id or a folder.")
-            flags[names[key]] = value
-        elif value is not None and neutral.get(key) != value:
-            supported = f"; use {json.dumps(neutral[key])}" if key in neutral else ""
-            raise StartupError(f"--speculative-config: {key}={json.dumps(value)} is not supported{supported}.")
-    return flags

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from minedraft.cli.deployment import add_deployment_arguments, deployment_from
-from minedraft.launch.repository import write_repository
+from minedraft.launch.repository import server_flags, write_repository
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,14 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from minedraft.launch.preflight import check_models
+    from minedraft.launch.preflight import resolve
 
     # It may run on another machine, so no cores are pinned unless they are named.
-    deployment = deployment_from(arguments, placed_as="sequential")
-    check_models(deployment)
+    deployment = resolve(deployment_from(arguments, placed_as="sequential"))
     write_repository(deployment, arguments.directory)
     workers = (("verifier", deployment.verifier), ("drafter", deployment.drafter))
     print(
         f"Wrote {arguments.directory}: {', '.join(f'{role} on {worker.device}' for role, worker in workers if worker)}."
     )
-    print(f"With minedraft-triton in Triton's Python, run: tritonserver --model-repository {arguments.directory}")
+    command = " ".join(["tritonserver", f"--model-repository {arguments.directory}", *server_flags(deployment)])
+    print(f"With minedraft-triton in Triton's Python, run: {command}")

@@ -7,11 +7,19 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from minedraft.cli import bench, chat, export, generate, plan, serve
+from minedraft.cli import bench, chat, export, generate, plan, serve, train_head
 from minedraft.errors import MineDraftError
 from minedraft_client import ClientError
 
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "export": export, "bench": bench, "plan": plan}
+_COMMANDS = {
+    "serve": serve,
+    "generate": generate,
+    "chat": chat,
+    "export": export,
+    "bench": bench,
+    "plan": plan,
+    "train-head": train_head,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

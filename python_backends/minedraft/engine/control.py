@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from minedraft.engine.engine import Engine
+from minedraft.engine.pairing import check_pair
 from minedraft.engine.recorder import StepTiming
 from minedraft.errors import InvalidRequestError, StartupError
 from minedraft.protocol import WorkerInfo
@@ -32,6 +33,7 @@ def apply_control(engine: Engine, changes: Any) -> Report:
         raise InvalidRequestError(f"minedraft_control takes a JSON object of {', '.join(sorted(_ADJUSTABLE))}")
     try:
         settings = validated(EngineSettings, msgspec.structs.asdict(planner.settings) | changes)
+        check_pair(settings.mode, engine.verifier_info, engine.drafter_info)
     except StartupError as error:
         raise InvalidRequestError(str(error)) from None
     planner.settings = settings

@@ -5,10 +5,11 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from minedraft.engine import metrics as names
+from minedraft.engine.pairing import check_pair
 from minedraft.engine.recorder import Recorder, StepTiming
 from minedraft.engine.request import Choice, Request
 from minedraft.errors import WorkerError
-from minedraft.protocol import Drafter, DraftTensor, Proposal, Verdict, Verifier
+from minedraft.protocol import Drafter, Forwarded, Proposal, Verdict, Verifier
 from minedraft.scheduling.planner import Planner
 from minedraft.scheduling.scheduler import Scheduler
 from minedraft.scheduling.sequence import Sequence
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _DRAFTER_REST_SECONDS = 10.0  # after a failure; a call to a dead worker takes a second to fail
 
-Drafted = tuple[Proposal, DraftTensor] | Exception
+Drafted = tuple[Proposal, Forwarded] | Exception
 
 
 class Engine:
@@ -29,6 +30,7 @@ class Engine:
         self._verifier, self._drafter = verifier, drafter
         self.verifier_info = verifier.describe()
         self.drafter_info = drafter.describe() if drafter else None
+        check_pair(settings.mode, self.verifier_info, self.drafter_info)
         self.scheduler = Scheduler(settings, self.verifier_info, self.drafter_info)
         self.planner = Planner(settings, self.scheduler, self.verifier_info, self.drafter_info)
         self.recorder = Recorder(keep_timeline=settings.bench_controls)
@@ -59,7 +61,7 @@ class Engine:
     def step(self) -> None:
         started = time.monotonic()
         self.scheduler.admit()
-        plan = self.planner.plan() if started >= self._drafter_rests_until else Plan(Mode.PLAIN)
+        plan = self.planner.plan() if started >= self._drafter_rests_until else Plan(Mode.PLAIN, drafter_off=True)
         step = self.scheduler.schedule(plan)
         self.recorder.state(self.scheduler)
         launched = time.monotonic()
@@ -107,7 +109,7 @@ class Engine:
     def _verify(self, call: Call, timing: StepTiming) -> Verdict | None:
         choices = [self._choices[sequence] for sequence in call.sequences]
         try:
-            verdict = self._verifier.verify(call.batch, call.tensors)
+            verdict, features = self._verifier.verify(call.batch, call.tensors)
         except WorkerError as error:
             logger.error("failing %d sequences: %s", len(choices), error)
             self.recorder.metrics.add(names.FAILURES, 1, "verifier")
@@ -118,10 +120,12 @@ class Engine:
         finally:
             timing.verified = time.monotonic()
         timing.verifier_seconds = verdict.seconds
-        self._commit(call, choices, verdict, timing)
+        self._commit(call, choices, verdict, features, timing)
         return verdict
 
-    def _commit(self, call: Call, choices: list[Choice], verdict: Verdict, timing: StepTiming) -> None:
+    def _commit(
+        self, call: Call, choices: list[Choice], verdict: Verdict, features: Forwarded | None, timing: StepTiming
+    ) -> None:
         advanced: dict[Request, None] = {}
         for index, (choice, row, tokens) in enumerate(zip(choices, call.batch.rows, verdict.tokens, strict=True)):
             request = choice.request
@@ -140,7 +144,7 @@ class Engine:
         for choice in choices:
             if choice.finish_reason:
                 self._finish(choice, choice.finish_reason)
-        self.scheduler.verified(call)
+        self.scheduler.verified(call, verdict.feature_counts, features)
         for request in advanced:
             request.send_progress()
             if request.done:

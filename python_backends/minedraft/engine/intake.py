@@ -48,20 +48,6 @@ class Intake:
         ].ids
         return ids
 
-    def render_chat(self, messages: Any, options: dict[str, Any]) -> str:
-        if not self.tokenizer.chat_template:
-            raise InvalidRequestError("messages needs a chat template, and this model has none; send text_input")
-        if not (isinstance(messages, list) and messages):
-            raise InvalidRequestError("messages must be a JSON list that is not empty")
-        if reserved := _RESERVED_TEMPLATE_KEYS.intersection(options):
-            raise InvalidRequestError(f"chat_template_kwargs may not set {min(reserved)}")
-        conversation = [_plain_message(index, message) for index, message in enumerate(messages)]
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        try:
-            return str(self.tokenizer.apply_chat_template(conversation, tokenize=False, **options))
-        except Exception as error:  # a template may raise anything
-            raise InvalidRequestError(f"messages do not suit the model's chat template: {error}") from None
-
     def request(
         self,
         field: str,
@@ -91,6 +77,21 @@ class Intake:
                 raise InvalidRequestError(
                     f"{field} has the token id {id_}; ids run from 0 to {self.model.vocab_size - 1}"
                 )
+
+
+def render_chat(tokenizer: Any, messages: Any, options: dict[str, Any]) -> str:
+    if not tokenizer.chat_template:
+        raise InvalidRequestError("messages needs a chat template, and this model has none; send text_input")
+    if not (isinstance(messages, list) and messages):
+        raise InvalidRequestError("messages must be a JSON list that is not empty")
+    if reserved := _RESERVED_TEMPLATE_KEYS.intersection(options):
+        raise InvalidRequestError(f"chat_template_kwargs may not set {min(reserved)}")
+    conversation = [_plain_message(index, message) for index, message in enumerate(messages)]
+    options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+    try:
+        return str(tokenizer.apply_chat_template(conversation, tokenize=False, **options))
+    except Exception as error:  # a template may raise anything
+        raise InvalidRequestError(f"messages do not suit the model's chat template: {error}") from None
 
 
 def _plain_message(index: int, message: Any) -> dict[str, Any]:

@@ -14,15 +14,24 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-def place(target: str | None, draft: str | None, *, mode: str, drafting: bool, gpus: int) -> tuple[Device, Device]:
+def place(
+    target: str | None, draft: str | None, *, mode: str, drafting: bool, gpus: int, ranks: int | None = None
+) -> tuple[Device, Device]:
     """The devices that were asked for, and for the others the best that the machine has."""
-    verifier = Device.parse(target) if target else Device("cuda", (0,)) if gpus else Device("cpu")
     drafter = Device.parse(draft) if draft else None
-    for device in (verifier, drafter):
-        if device and device.kind == "cuda" and len(device.indices) > 1:
-            raise StartupError(f"'{device}' names several GPUs, and tensor parallelism is not available. Name one.")
+    if drafter and drafter.kind == "cuda" and len(drafter.indices) > 1:
+        raise StartupError(f"'{drafter}' names several GPUs, and the drafter runs on one.")
+    verifier = Device.parse(target) if target else Device("cpu")
+    if gpus and not target:
+        # The drafter's GPU is the last that the verifier takes.
+        order = sorted(
+            range(max(gpus, ranks or 1)), key=lambda gpu: bool(drafter and drafter.overlaps(Device("cuda", (gpu,))))
+        )
+        verifier = Device("cuda", tuple(sorted(order[: ranks or 1])))
     if verifier.kind == "cuda":
-        other = next((index for index in range(gpus) if index not in verifier.indices), verifier.indices[0])
+        machine.check_ranks(verifier, ranks or len(verifier.indices))
+        # Rank 0 also samples, so a drafter without a GPU of its own shares the last rank's.
+        other = next((index for index in range(gpus) if index not in verifier.indices), verifier.indices[-1])
         return verifier, drafter or Device("cuda", (other,))
 
     cores = machine.allowed_cores()
@@ -43,6 +52,6 @@ def _remaining(cores: tuple[int, ...], taken: Device) -> Device:
 def check_exists(device: Device) -> None:
     if device.kind == "cpu":
         machine.check_cores(device)
-    elif device.indices[0] >= (count := gpu_count()):
+    elif device.indices[-1] >= (count := gpu_count()):
         found = f"it has {count}, numbered from 0" if count else "torch finds none; use a cpu device"
         raise StartupError(f"This machine has no GPU '{device}': {found}.")

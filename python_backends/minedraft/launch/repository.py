@@ -12,6 +12,7 @@ from minedraft.machine import Device
 from minedraft.settings import Deployment, EngineSettings, WorkerSettings, to_parameters
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_FEATURE_POOL_BYTES = 1 << 30
 
 
 def template_repository() -> Path:
@@ -45,16 +46,27 @@ def write_repository(deployment: Deployment, folder: Path) -> None:
         raise StartupError(f"Cannot write '{folder}': {error.strerror}.") from None
 
 
+def server_flags(deployment: Deployment) -> list[str]:
+    """Features outgrow the pool through which Triton passes GPU tensors, and it would then allocate for each call."""
+    verifier, drafter = deployment.verifier, deployment.drafter
+    if drafter is None or drafter.method in ("draft_model", "ngram") or verifier.transport == "host":
+        return []
+    device = Device.parse(verifier.device)
+    return [f"--cuda-memory-pool-byte-size={device.indices[0]}:{_FEATURE_POOL_BYTES}"] if device.kind == "cuda" else []
+
+
 def _configure(path: Path, settings: EngineSettings | WorkerSettings) -> None:
     config = read_config(path)
     parameters = to_parameters(settings)
     if isinstance(settings, WorkerSettings):
         device, group = Device.parse(settings.device), config.instance_group[0]
         on_gpu = device.kind == "cuda"
-        group.kind = group.KIND_GPU if on_gpu else group.KIND_CPU
-        group.gpus[:] = device.indices if on_gpu else ()
-        parameters["FORCE_CPU_ONLY_INPUT_TENSORS"] = "no" if on_gpu else "yes"
-        if on_gpu:
+        one_gpu = on_gpu and len(device.indices) == 1
+        # KIND_MODEL leaves the devices to the model, and takes no list of them.
+        group.kind = group.KIND_GPU if one_gpu else group.KIND_MODEL if on_gpu else group.KIND_CPU
+        group.gpus[:] = device.indices if one_gpu else ()
+        parameters["FORCE_CPU_ONLY_INPUT_TENSORS"] = "no" if on_gpu and settings.transport == "device" else "yes"
+        if one_gpu:
             del parameters["device"]  # the instance group says it
     config.parameters.clear()
     for name, value in parameters.items():

@@ -19,7 +19,7 @@ from typing import Any
 from minedraft.errors import FAILURE_MARK, PROGRESS_MARK, MineDraftError, StartupError
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.installation import Installation, find_installation
-from minedraft.launch.repository import write_repository
+from minedraft.launch.repository import server_flags, write_repository
 from minedraft.settings import Deployment
 
 _EXIT_SECONDS = 5
@@ -62,6 +62,7 @@ class Server:
         repository = source if isinstance(source, Path) else self._scratch / "models"
         if isinstance(source, Deployment):
             write_repository(source, repository)
+            flags = [*server_flags(source), *flags]
         command = [
             str(installation.binary),
             f"--model-repository={repository}",

@@ -1,20 +1,22 @@
 """transformers' own model code, run over a packed batch with our attention and linear layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.pytorch_utils import Conv1D
 
-from minedraft.runtime.attention import Pages, attend
-from minedraft.runtime.layout import Layout
-from minedraft.runtime.linear import PackedLinear
-from minedraft.runtime.native.kernels import Kernels
+from minedraft.protocol import Needs
+from minedraft.runtime.kernels import Kernels
+from minedraft.runtime.linears import pack_linears
+from minedraft.runtime.passes import Output, PagedPass
 
-_IMPLEMENTATION = "minedraft"
+IMPLEMENTATION = "minedraft"
 _REFUSED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "position biases", "alibi": "ALiBi position biases"}
+_FINAL = -1
 
 
 class UnsupportedAttentionError(Exception):
@@ -22,10 +24,12 @@ class UnsupportedAttentionError(Exception):
 
 
 @dataclass
-class _PagedPass:
-    kernels: Kernels | None
-    pool: list[Pages]
-    layout: Layout
+class Visit:
+    """One pass through transformers' code, which hands it to each attention layer as `minedraft_visit`."""
+
+    paged: PagedPass
+    kept_layers: tuple[int, ...] = ()
+    kept: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # their keys and values
     layers_seen: list[int] = field(default_factory=list)
 
 
@@ -33,65 +37,76 @@ def _paged_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **arguments: Any
 ) -> tuple[Tensor, None]:
     # query is [1, heads, tokens, head_dim]; the result is [1, tokens, heads, head_dim].
-    paged: _PagedPass | None = arguments.get("paged_pass")
-    if paged is None or attention_mask is not None or not getattr(module, "is_causal", True):
+    visit: Visit | None = arguments.get("minedraft_visit")
+    if visit is None or attention_mask is not None or not getattr(module, "is_causal", True):
         raise UnsupportedAttentionError("its attention is not plain causal attention")
     for name, feature in _REFUSED_ARGUMENTS.items():
         if arguments.get(name) is not None:
             raise UnsupportedAttentionError(f"it uses {feature}")
-    pages = paged.pool[module.layer_idx]
-    if key.shape != value.shape or (key.shape[1], key.shape[3]) != pages.keys.shape[1:3]:
-        raise UnsupportedAttentionError(
-            f"the keys and values of layer {module.layer_idx} do not have its config's shape"
-        )
-    if arguments.get("sliding_window") not in (None, pages.window):
-        raise UnsupportedAttentionError(f"the sliding window of layer {module.layer_idx} is not the one in its config")
-    paged.layers_seen.append(module.layer_idx)
-    qkv = torch.cat([query[0], key[0], value[0]]).transpose(0, 1)
+    index = module.layer_idx
+    pages = visit.paged.pool[index]
+    visit.layers_seen.append(index)
+    if not pages.borrowed:
+        if key.shape != value.shape or (key.shape[1], key.shape[3]) != pages.keys.shape[1:3]:
+            raise UnsupportedAttentionError(f"the keys and values of layer {index} do not have its config's shape")
+        if arguments.get("sliding_window") not in (None, pages.window):
+            raise UnsupportedAttentionError(f"the sliding window of layer {index} is not the one in its config")
+        own = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        visit.paged.store(index, *own)
+        if index in visit.kept_layers:
+            visit.kept[index] = own
     scale = arguments.get("scaling") or query.shape[-1] ** -0.5
-    return attend(paged.kernels, pages, paged.layout, qkv, scale, arguments.get("softcap") or 0.0)[None], None
+    return visit.paged.attend(index, query[0].transpose(0, 1), scale, arguments.get("softcap") or 0.0)[None], None
 
 
-AttentionInterface.register(_IMPLEMENTATION, _paged_attention)
+AttentionInterface.register(IMPLEMENTATION, _paged_attention)
 
 
 class GenericForward:
-    """Takes over `model`: with kernels, its linear layers are replaced by packed ones of `dtype`."""
+    """Takes over `model`. `gather` joins the KV heads of all ranks."""
 
-    def __init__(self, model: Any, kernels: Kernels | None, dtype: torch.dtype) -> None:
-        self._model = model
-        self._kernels = kernels
-        model.set_attn_implementation(_IMPLEMENTATION)
-        if kernels is not None:
-            _pack_linears(model, kernels, dtype)
+    def __init__(
+        self,
+        model: Any,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        needs: Needs,
+        gather: Callable[[Tensor], Tensor] = lambda own: own,
+    ) -> None:
+        self._model, self._needs, self._gather = model, needs, gather
+        self._tapped: dict[int, Tensor] = {}
+        model.set_attn_implementation(IMPLEMENTATION)
+        pack_linears(model, kernels, dtype)
+        decoder = model.get_decoder()
+        for depth in needs.taps:
+            layers = next(child for child in decoder.children() if isinstance(child, nn.ModuleList))
+            if depth:
+                layers[depth - 1].register_forward_hook(partial(self._tap, depth))
+            else:
+                layers[0].register_forward_pre_hook(lambda layer, inputs: self._tap(0, layer, (), inputs))
+        if needs.final != "none":
+            decoder.register_forward_hook(partial(self._tap, _FINAL))
 
-    def __call__(self, tokens: Tensor, layout: Layout, pool: list[Pages]) -> Tensor:
-        paged = _PagedPass(self._kernels, pool, layout)
-        positions, wanted = (
-            torch.from_numpy(each).to(tokens.device, torch.long) for each in (layout.positions, layout.wanted)
-        )
+    def _tap(self, depth: int, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        # A copy, since some families add to the stream in place.
+        self._tapped[depth] = (output if isinstance(output, Tensor) else output[0])[0].clone()
+
+    def __call__(self, tokens: Tensor, paged: PagedPass, _features: Tensor | None = None) -> Output:
+        needs, visit, wanted = self._needs, Visit(paged, self._needs.kv_layers), paged.layout.wanted.long()
         output = self._model(
             input_ids=tokens[None],
-            position_ids=positions[None],
+            position_ids=paged.positions[None].long(),
             use_cache=False,
             logits_to_keep=wanted,
-            paged_pass=paged,
+            minedraft_visit=visit,
         )
-        if paged.layers_seen != list(range(len(pool))):
+        if visit.layers_seen != list(range(len(paged.pool))):
             raise UnsupportedAttentionError("not every layer attends once through transformers' attention interface")
         logits: Tensor = output.logits[0]
+        features = [self._tapped[depth] for depth in needs.taps]
+        features += (self._gather(part.flatten(1)) for layer in needs.kv_layers for part in visit.kept[layer])
+        features += [self._tapped[_FINAL]] if needs.final != "none" else []
+        self._tapped.clear()
         # A family that ignores logits_to_keep returns them all.
-        return (logits if len(logits) == len(wanted) else logits[wanted]).float()
-
-
-def _pack_linears(model: nn.Module, kernels: Kernels, dtype: torch.dtype) -> None:
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            layer: Any = child
-            if type(child) in (nn.Linear, Conv1D):
-                weight = layer.weight.T if type(child) is Conv1D else layer.weight
-                setattr(parent, name, PackedLinear(kernels, weight, layer.bias, dtype))
-                layer.weight = None
-    # What is left would keep the whole checkpoint mapped.
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone()
+        logits = logits if len(logits) == len(wanted) else logits[wanted]
+        return Output(logits.float(), torch.cat(features, dim=1) if features else None)

@@ -1,27 +1,32 @@
-"""From a worker's settings to a model that is ready to run."""
+"""From a worker's settings to a language model that is ready to run."""
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from minedraft import machine
 from minedraft.checkpoints import sizing
-from minedraft.checkpoints.architecture import Architecture, read_architecture, refusal
-from minedraft.checkpoints.hub import fetch
+from minedraft.checkpoints.architecture import Architecture, refusal
+from minedraft.checkpoints.sharding import sharding_plan
+from minedraft.checkpoints.workers import Checkpoint, needs_of_partner, read_model
 from minedraft.errors import StartupError
-from minedraft.protocol import WorkerInfo
-from minedraft.runtime.attention import allocate_pool
-from minedraft.runtime.fused import FusedForward, is_llama_shaped
+from minedraft.protocol import Needs
+from minedraft.runtime.assembly import assemble, check_weights_fit, make_pool, report_loaded
 from minedraft.runtime.generic import GenericForward, UnsupportedAttentionError
 from minedraft.runtime.layout import Layout, Span
-from minedraft.runtime.memory import release_freed_memory
-from minedraft.runtime.model import Forward, Model
-from minedraft.runtime.native.build import KernelsUnavailableError
-from minedraft.runtime.native.kernels import Kernels, best_kernels
+from minedraft.runtime.llama import TorchLlama, is_llama_shaped
+from minedraft.runtime.model import Model, time_passes
+from minedraft.runtime.native.kernels import NativeKernels
+from minedraft.runtime.native.llama import NativeLlama
+from minedraft.runtime.passes import Forward, PagedPass
+from minedraft.runtime.ranks import Leader, Ranks
+from minedraft.runtime.shards import keep_shard
+from minedraft.runtime.site import Site, find_site
 from minedraft.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
@@ -29,80 +34,86 @@ logger = logging.getLogger(__name__)
 _PROBE_TOKENS = 8
 
 
-@torch.inference_mode()
-def load_model(settings: WorkerSettings, *, drafting: bool = False, fuse: bool = True) -> Model:
-    started = time.perf_counter()
-    role = "drafter" if drafting else "verifier"
-    placement = machine.Device.parse(settings.device)
-    device = torch.device("cpu") if placement.kind == "cpu" else torch.device("cuda", placement.indices[0])
-    kernels, engine = _choose_kernels(placement)
-    settings = _choose_dtype(settings, kernels, drafting)
-    folder = fetch(settings.model, settings.revision)
-    architecture = read_architecture(settings.model, folder, settings.hf_overrides)
-    positions = sizing.context_length(settings, architecture, drafting=drafting)
-    dtype_name = sizing.weight_dtype(settings, architecture)
-    weights, kv = getattr(torch, dtype_name), getattr(torch, sizing.kv_dtype(settings, architecture))
-
-    logger.info("%s: loading %s weights on %s", role, dtype_name, placement)
-    stock = _read_weights(settings.model, str(folder), architecture, kv).to(device)
-    forward: Forward
-    if kernels is not None and fuse and is_llama_shaped(architecture.config):
-        forward, kind = FusedForward(stock, kernels, weights, positions), "fused"
-    else:
-        forward, kind = _checked_generic_forward(settings.model, stock, architecture, kernels, weights), "generic"
-    del stock
-    release_freed_memory()
-
-    free = machine.available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
-    size = sizing.size_pool(settings, architecture, free, drafting=drafting)
-    info = WorkerInfo(
-        name=settings.model,
-        folder=str(folder),
-        device=str(placement),
-        vocab_size=architecture.vocab_size,
-        max_model_len=size.max_model_len,
-        block_size=settings.block_size,
-        num_blocks=size.num_blocks,
-        weight_bytes=sizing.weight_bytes(settings, architecture, folder),
-        kv_bytes_per_token=sizing.block_bytes(settings, architecture) // settings.block_size,
-        kernels=f"{dtype_name}, {engine}",
-    )
-    model = Model(
-        info, device, kernels, forward, allocate_pool(architecture, size.num_blocks, settings.block_size, kv, device)
-    )
-    model.info = msgspec.structs.replace(info, pass_seconds=model.warm_up())
-    logger.info(
-        "%s: %s forward on %s; context %d, pool %d tokens; loaded in %.0f s",
-        *(role, kind, engine, size.max_model_len, size.num_blocks * settings.block_size, time.perf_counter() - started),
-    )
+def load_model(settings: WorkerSettings, *, needs: Needs | None = None, ranks: Ranks | None = None) -> Model:
+    """The target. Without `needs`, it sends what its partner takes. Without `ranks`, this is rank 0."""
+    checkpoint = read_model(settings)
+    needs = needs_of_partner(settings) if needs is None else needs
+    if ranks or settings.tensor_parallel_size == 1:
+        return load_at(find_site(settings, drafting=False, ranks=ranks), checkpoint, needs)
+    sharding_plan(settings.model, checkpoint.architecture, settings.tensor_parallel_size)
+    leader = Leader(settings)
+    try:
+        model = load_at(find_site(settings, drafting=False, ranks=leader), checkpoint, needs)
+    except BaseException:
+        leader.close()
+        raise
+    model.leader = leader
     return model
 
 
-def _choose_kernels(placement: machine.Device) -> tuple[Kernels | None, str]:
-    if placement.kind != "cpu":
-        return None, "plain torch"
-    threads = machine.thread_count(placement.indices or machine.allowed_cores())
+@torch.inference_mode()
+def load_at(site: Site, checkpoint: Checkpoint, needs: Needs, *, fuse: bool = True) -> Model:
+    """Every rank runs this in step."""
+    started, settings, ranks = time.perf_counter(), site.settings, site.ranks
+    dtype = sizing.weight_dtype(settings, checkpoint.architecture)
+    logger.info("%s: loading %s weights on %s", site.role, dtype, settings.device)
+    check_weights_fit(site, checkpoint)
+    if ranks:
+        ranks.connect(site.device)
+    fuse = fuse and is_llama_shaped(checkpoint.architecture.config)
     try:
-        kernels = best_kernels(threads)
-    except KernelsUnavailableError as reason:
-        return None, f"plain torch, which is slower ({reason})"
-    return kernels, f"native {kernels.instruction_set} kernels, {threads} thread{'s' * (threads > 1)}"
+        forward, sharded = _make_forward(site, checkpoint, needs, getattr(torch, dtype), fuse)
+        model = assemble(site, checkpoint, forward)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"'{settings.model}' does not fit on {site.device}: {str(error).split(' If ')[0]}"
+        ) from error
+
+    def slowest(seconds: float) -> float:
+        return max(ranks.counts(int(seconds * 1e9))) / 1e9 if ranks else seconds
+
+    model.info = msgspec.structs.replace(
+        model.info,
+        needs=needs,
+        pass_seconds=time_passes(model.trial_pass, model.info.max_model_len, slowest),
+        sharded_bytes=tuple(ranks.counts(sharded)) if ranks else (),
+    )
+    what = f"{'fused' if fuse else 'generic'} forward" + (f" in {ranks.size} ranks" if ranks else "")
+    report_loaded(site, model.info, what, time.perf_counter() - started)
+    return model
 
 
-def _choose_dtype(settings: WorkerSettings, kernels: Kernels | None, drafting: bool) -> WorkerSettings:
-    if settings.dtype == "int8" and not drafting:
-        raise StartupError("int8 would change the target's output; only the drafter may use it.")
-    if drafting and settings.dtype in ("auto", "int8"):
-        # Only the native kernels have int8, and a drafter's precision cannot change the output.
-        return msgspec.structs.replace(settings, dtype="int8" if kernels else "auto")
-    return settings
+def _make_forward(
+    site: Site, checkpoint: Checkpoint, needs: Needs, dtype: torch.dtype, fuse: bool
+) -> tuple[Forward, int]:
+    """And the bytes of this rank's shard."""
+    settings, architecture, kernels, ranks = site.settings, checkpoint.architecture, site.kernels, site.ranks
+    options = {"config": architecture.config, "dtype": getattr(torch, sizing.kv_dtype(settings, architecture))}
+    if architecture.quantisation:  # such layers are made on their device, and cannot be moved
+        options["device_map"] = site.device
+    stock = read_weights(settings.model, AutoModelForCausalLM, str(checkpoint.folder), **options)
+    if not (ranks or architecture.quantisation):
+        stock.to(site.device)
+    check = None if fuse else _probe(site, architecture, stock)
+    sharded = 0
+    if ranks:  # on the host, where the whole model is only mapped
+        sharded = keep_shard(stock, sharding_plan(settings.model, architecture, ranks.size), ranks)
+        stock.to(site.device)
+        ranks.meet()
+    if check:
+        generic = GenericForward(stock, kernels, dtype, needs, *([ranks.gather] if ranks else []))
+        check(generic, dtype)
+        return generic, sharded
+    if isinstance(kernels, NativeKernels) and not ranks:
+        positions = sizing.context_length(settings, architecture, drafting=site.drafting)
+        return NativeLlama(stock, kernels.library, dtype, positions, needs), sharded
+    return TorchLlama(stock, kernels, dtype, needs, settings.tensor_parallel_size), sharded
 
 
-def _read_weights(name: str, folder: str, architecture: Architecture, dtype: torch.dtype) -> Any:
+def read_weights(name: str, kind: Any, folder: str | None, **options: Any) -> Any:
+    """A transformers model of class `kind`, with every tensor that it needs."""
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder, config=architecture.config, dtype=dtype, attn_implementation="eager", output_loading_info=True
-        )
+        model, report = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True, **options)
     except Exception as error:  # a cut-off file, a wrong shape, a missing quantisation library
         raise StartupError(f"Cannot load the weights of '{name}': {str(error).strip().splitlines()[0]}") from error
     if report["missing_keys"]:
@@ -110,23 +121,31 @@ def _read_weights(name: str, folder: str, architecture: Architecture, dtype: tor
     return model.eval().requires_grad_(False)
 
 
-def _checked_generic_forward(
-    name: str, stock: Any, architecture: Architecture, kernels: Kernels | None, weights: torch.dtype
-) -> GenericForward:
-    """Any family may come this way, so two paged passes must reproduce one stock pass."""
-    count = min(_PROBE_TOKENS, architecture.context)
-    tokens = torch.arange(count, device=stock.device).mul(37).add(11) % architecture.vocab_size
-    pool = allocate_pool(architecture, 1, count, stock.dtype, stock.device)
-    try:
-        expected = stock(input_ids=tokens[None], use_cache=False).logits[0].float()
-        forward = GenericForward(stock, kernels, weights)
-        halves = [Span(0, count // 2, [0], count // 2), Span(count // 2, count, [0], count - count // 2)]
-        got = torch.cat([forward(tokens[span.start : span.end], Layout.of([span]), pool) for span in halves])
-    except UnsupportedAttentionError as error:
-        raise refusal(name, str(error)) from None
-    except Exception as error:
-        raise refusal(name, f"its model code does not run on a packed batch ({error!r})") from error
-    tolerance = 1e-3 if weights == torch.float32 else 0.15
-    if weights != torch.int8 and not (got - expected).norm() <= tolerance * expected.norm():
-        raise refusal(name, "with paged attention its logits differ from transformers' own")
-    return forward
+def _probe(site: Site, architecture: Architecture, stock: Any) -> Callable[[Forward, torch.dtype], None]:
+    """Any family may take the generic forward, so two paged passes must reproduce one stock pass, run now."""
+    name, count = site.settings.model, min(_PROBE_TOKENS, architecture.context)
+    tokens = torch.arange(count).mul(37).add(11) % architecture.vocab_size
+
+    def attempt(run: Callable[[], Tensor]) -> Tensor:
+        try:
+            return run().float().cpu()
+        except UnsupportedAttentionError as error:
+            raise refusal(name, str(error)) from None
+        except Exception as error:
+            raise refusal(name, f"its model code does not run on a packed batch ({error!r})") from error
+
+    expected = attempt(lambda: stock(input_ids=tokens[None].to(stock.device), use_cache=False).logits[0])
+
+    def check(forward: Forward, dtype: torch.dtype) -> None:
+        pool = make_pool(site, architecture, 1, count)
+
+        def half(start: int, end: int) -> Tensor:
+            paged = PagedPass(site.kernels, pool, Layout.of([Span(start, end, [0], end - start)], site.device))
+            return forward(tokens[start:end].to(site.device), paged, None).wanted
+
+        got = attempt(lambda: torch.cat([half(0, count // 2), half(count // 2, count)]))
+        tolerance = 1e-3 if dtype == torch.float32 and not architecture.quantisation else 0.15
+        if dtype != torch.int8 and not (got - expected).norm() <= tolerance * expected.norm():
+            raise refusal(name, "with paged attention its logits differ from transformers' own")
+
+    return check

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from minedraft.protocol import Row, Sampling, TokenLogprobs
-from minedraft.runtime.native.kernels import Kernels
-from minedraft.sampling.noise import gumbel_noise
-from minedraft.sampling.processors import process
+from minedraft.runtime.kernels import Kernels
+from minedraft.sampling.filters import temper_and_filter
+from minedraft.sampling.processors import adjust, process
 
 
 class Pick(NamedTuple):
@@ -20,34 +20,35 @@ class Pick(NamedTuple):
     position: int
     context: Tensor | None = None
 
+    @property
+    def adjusted(self) -> bool:
+        return bool(self.sampling.logit_bias) or self.position < self.sampling.min_length or self.context is not None
 
-def penalty_context(row: Row, *computed: Tensor) -> Tensor | None:
-    """The row's whole sequence, given the tokens from its start on; None if nothing needs it."""
+
+def penalty_context(row: Row, tokens: Tensor, start: int, end: int) -> Tensor | None:
+    """The row's whole sequence, given where its part of the packed `tokens` lies; None if nothing needs it."""
     if not row.sampling.penalised:
         return None
-    return torch.cat([computed[0].new_tensor(row.history), *computed])
+    return torch.cat([tokens.new_tensor(row.history), tokens[start:end]])
 
 
-def pick_tokens(kernels: Kernels | None, scores: Tensor, picks: Sequence[Pick]) -> tuple[Tensor, Tensor]:
-    """The token for each row of `scores`, which it overwrites, and that token's share of the noisy softmax."""
-    keys = np.zeros((len(picks), 5), np.uint32)  # noisy, then the key of `gumbel_noise`
-    for index, (sampling, position, context) in enumerate(picks):
+def noise_keys(picks: Sequence[Pick]) -> Tensor:
+    """For `Kernels.pick`, on the host."""
+    keys = np.zeros((len(picks), 5), np.uint32)
+    for key, (sampling, position, _) in zip(keys, picks, strict=True):
         if sampling.temperature:
-            keys[index] = (1, sampling.seed & 0xFFFFFFFF, sampling.seed >> 32, position, sampling.choice)
-        if sampling.temperature or sampling.logit_bias or position < sampling.min_length or context is not None:
-            process(scores[index], sampling, position, context)
-    if kernels is None:
-        for index in np.flatnonzero(keys[:, 0]):
-            key = torch.from_numpy(keys[index : index + 1, 1:].astype(np.int64)).to(scores.device)
-            scores[index] += gumbel_noise(key, scores.shape[1])[0]
-        best, tokens = scores.max(dim=1)
-        return tokens, (best - scores.logsumexp(dim=1)).exp()
-    tokens, confidence = torch.empty(len(picks), dtype=torch.int32), torch.empty(len(picks), dtype=torch.float32)
-    shape = (len(picks), scores.stride(0), scores.shape[1])
-    kernels.library.md_pick(
-        kernels.team, scores.data_ptr(), *shape, keys.ctypes.data, tokens.data_ptr(), confidence.data_ptr()
-    )
-    return tokens.long(), confidence
+            key[:] = (1, sampling.seed & 0xFFFFFFFF, sampling.seed >> 32, position, sampling.choice)
+    return torch.from_numpy(keys.view(np.int32))
+
+
+def pick_tokens(kernels: Kernels, scores: Tensor, picks: Sequence[Pick]) -> tuple[Tensor, Tensor]:
+    """The token for each row of `scores`, which it overwrites, and that token's share of the noisy softmax."""
+    for index, pick in enumerate(picks):
+        if pick.adjusted or (pick.sampling.temperature and not kernels.static):
+            (adjust if kernels.static else process)(scores[index], *pick)
+    if kernels.static:
+        temper_and_filter(scores, [pick.sampling for pick in picks])
+    return kernels.pick(scores, noise_keys(picks).to(scores.device, non_blocking=True))
 
 
 def describe_logprobs(logprobs: Tensor, tokens: list[int], count: int) -> list[TokenLogprobs]:

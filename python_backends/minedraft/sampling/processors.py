@@ -12,24 +12,32 @@ def process(scores: Tensor, sampling: Sampling, position: int, context: Tensor |
     With penalties, `context` starts with the tokens before that position, drafts included.
     A drafter's vocabulary may be the smaller, so ids beyond `scores` are passed over.
     """
-    size = len(scores)
-    if bias := [pair for pair in sampling.logit_bias if pair[0] < size]:
-        ids, values = zip(*bias, strict=True)
-        scores[list(ids)] += scores.new_tensor(values)
-    if position < sampling.min_length:
-        scores[[id_ for id_ in sampling.end_ids if id_ < size]] = -torch.inf
-    if context is not None:
-        _penalise(scores, sampling, context[:position])
+    adjust(scores, sampling, position, context)
     if not sampling.temperature:
         return
     if sampling.temperature != 1:
         scores /= sampling.temperature
     if sampling.min_p:
         _drop_below(scores, scores.max() + scores.new_tensor(sampling.min_p).log())
-    if 0 < sampling.top_k < size:
+    if 0 < sampling.top_k < len(scores):
         _drop_below(scores, scores.topk(sampling.top_k).values[-1])
     if sampling.top_p < 1:
         _drop_below(scores, _nucleus_floor(scores, sampling.top_p))
+
+
+def adjust(scores: Tensor, sampling: Sampling, position: int, context: Tensor | None) -> None:
+    """The processors that come before the temperature."""
+    add_bias(scores, sampling)
+    if position < sampling.min_length:
+        scores[[id_ for id_ in sampling.end_ids if id_ < len(scores)]] = -torch.inf
+    if context is not None:
+        _penalise(scores, sampling, context[:position])
+
+
+def add_bias(scores: Tensor, sampling: Sampling) -> None:
+    if bias := [pair for pair in sampling.logit_bias if pair[0] < len(scores)]:
+        ids, values = zip(*bias, strict=True)
+        scores[list(ids)] += scores.new_tensor(values)
 
 
 def _penalise(scores: Tensor, sampling: Sampling, context: Tensor) -> None:

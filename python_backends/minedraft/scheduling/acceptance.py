@@ -1,11 +1,14 @@
 """How often drafts pass, by the drafter's confidence, learnt while serving."""
 
+from operator import mul
+
 from minedraft.protocol import confidence_bin
 
 BINS = 10
 _HOPE = [0.3 + 0.7 * (index + 0.5) / BINS for index in range(BINS)]  # what a decent drafter achieves
 _HOPE_WEIGHT = 4.0  # in drafts
 _MEMORY = 400  # drafts
+_FLOORS = (4, 6, 8)  # bins
 
 
 class Acceptance:
@@ -34,6 +37,15 @@ class Acceptance:
         self._made = [value * share + (1 - share) * (index + 0.5) / 50 for index, value in enumerate(self._made)]
         self._update()
 
+    def surest(self) -> list[tuple[float, float]]:
+        """For a few floors on the confidence: the share of drafts above it, and their chance."""
+        cuts = []
+        for floor in _FLOORS:
+            made = sum(self._made[floor:])
+            passing = sum(map(mul, self._made[floor:], self.calibration[floor:]))
+            cuts.append((made / sum(self._made), passing / made))
+        return cuts
+
     def _update(self) -> None:
         hoped = sum(tried * hope for tried, hope in zip(self._tried, _HOPE, strict=True))
         # Bins with little evidence follow the others, so a useless drafter is found out in a few rounds.
@@ -43,6 +55,4 @@ class Acceptance:
             for passed, tried, hope in zip(self._passed, self._tried, _HOPE, strict=True)
         )
         # The chance of a draft whose predecessors passed, trimmed ones included.
-        self.rate = sum(made * chance for made, chance in zip(self._made, self.calibration, strict=True)) / sum(
-            self._made
-        )
+        self.rate = sum(map(mul, self._made, self.calibration)) / sum(self._made)

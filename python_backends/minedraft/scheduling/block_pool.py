@@ -11,7 +11,9 @@ from minedraft.scheduling.sequence import Progress, Sequence
 class BlockPool:
     """A block is free, in use, or cached: unused, but found by its hash until it is needed for something else."""
 
-    def __init__(self, num_blocks: int, block_size: int, *, keep_cached: bool = True) -> None:
+    def __init__(self, num_blocks: int, block_size: int, *, keep_cached: bool = True, shift: int = 0) -> None:
+        """`shift` is 1 where a position's KV also depends on the token after it."""
+        self._shift = shift
         self.num_blocks = num_blocks
         self.block_size = block_size
         self._keep_cached = keep_cached
@@ -71,16 +73,25 @@ class BlockPool:
                 self._hash_of[progress.blocks[index]] = digest
         progress.published = full
 
-    def adopt(self, sequence: Sequence, progress: Progress) -> int:
-        """Takes what others have computed of `sequence`, short of its last token. Returns the tokens gained."""
-        before = progress.computed
-        while (digest := self.next_hash(sequence, progress)) and (block := self._by_hash.get(digest)) is not None:
+    def adopt(self, sequence: Sequence, progress: Progress, limit: int | None = None) -> int:
+        """Takes what others have computed of `sequence`, up to `limit`. Returns the tokens gained."""
+        before, end = progress.computed, self.findable(sequence, progress)
+        while progress.computed < (end if limit is None else min(end, limit)):
+            block = self._by_hash[progress.hashes[len(progress.blocks)]]
             self._cached.pop(block, None)
             self._users[block] += 1
             progress.blocks.append(block)
             progress.computed += self.block_size
             progress.published = len(progress.blocks)
         return progress.computed - before
+
+    def findable(self, sequence: Sequence, progress: Progress) -> int:
+        """How far `progress` could get by adopting; always short of the last token."""
+        end, size = progress.computed, self.block_size
+        if end == len(progress.blocks) * size:
+            while end + size < len(sequence.tokens) and self._hash(sequence, progress, end // size) in self._by_hash:
+                end += size
+        return end
 
     def next_hash(self, sequence: Sequence, progress: Progress) -> bytes | None:
         """The hash of the block that `progress` could adopt next."""
@@ -89,9 +100,12 @@ class BlockPool:
             return None
         return self._hash(sequence, progress, index)
 
-    def coming_hashes(self, sequence: Sequence, progress: Progress) -> list[bytes]:
-        """The hashes that `progress` will publish once it has caught up."""
-        indices = range(progress.computed // self.block_size, (len(sequence.tokens) - 1) // self.block_size)
+    def coming_hashes(self, sequence: Sequence, progress: Progress, start: int | None = None) -> list[bytes]:
+        """The hashes that `progress` will publish once it has caught up, or all those from `start` on."""
+        indices = range(
+            (progress.computed if start is None else start) // self.block_size,
+            (len(sequence.tokens) - 1) // self.block_size,
+        )
         return [self._hash(sequence, progress, index) for index in indices]
 
     def audit(self, holders: Iterable[Progress]) -> None:
@@ -113,6 +127,6 @@ class BlockPool:
         hashes = progress.hashes
         while len(hashes) <= index:
             start = len(hashes) * self.block_size
-            tokens = array("i", sequence.tokens[start : start + self.block_size]).tobytes()
+            tokens = array("i", sequence.tokens[start : start + self.block_size + self._shift]).tobytes()
             hashes.append(hashlib.blake2b(tokens, key=hashes[-1] if hashes else sequence.salt, digest_size=16).digest())
         return hashes[index]

@@ -21,9 +21,12 @@ class Work(NamedTuple):
     pairs: float  # query-key pairs
 
     @classmethod
-    def of(cls, batch: Batch, drafted: Sequence[int] = ()) -> "Work":
-        """`drafted` is how many drafts each row made; each after its first took a pass."""
+    def of(cls, batch: Batch, drafted: Sequence[int] = (), block: float = 0) -> "Work":
+        """`drafted` is how many drafts each row made; each but its first took a pass, unless there is a `block`."""
         passes = [sum(row.end - row.start for row in batch.rows)]
+        if block:
+            passes[0] += int(block) * sum(bool(row.picks) for row in batch.rows)
+            drafted = ()
         passes += (sum(count > depth for count in drafted) for depth in range(1, max(drafted, default=0)))
         later = sum(row.end * (count - 1) for row, count in zip(batch.rows, drafted, strict=False) if count)
         pairs = sum((row.end - row.start) * (row.start + row.end) / 2 for row in batch.rows)
@@ -38,12 +41,13 @@ class CostProfile(msgspec.Struct, forbid_unknown_fields=True):
     read_seconds: float = 0.0
     pair_seconds: float = 0.0
     slowdown: float = 1.0  # while the other worker runs
+    block: float = 0  # if a drafter makes a row's drafts in one pass, the tokens of that pass
 
     def __post_init__(self) -> None:
         sizes = [tokens for tokens, _ in self.pass_seconds]
         if not sizes or sizes != sorted(set(sizes)) or min(map(min, self.pass_seconds)) <= 0:
             raise ValueError("pass_seconds must be [tokens, seconds] pairs, both positive, with tokens ascending")
-        if min(self.call_seconds, self.read_seconds, self.pair_seconds, self.slowdown - 1) < 0:
+        if min(self.call_seconds, self.read_seconds, self.pair_seconds, self.block, self.slowdown - 1) < 0:
             raise ValueError("seconds cannot be negative, nor slowdown below 1")
 
     def one_pass(self, tokens: float) -> float:
@@ -53,6 +57,9 @@ class CostProfile(msgspec.Struct, forbid_unknown_fields=True):
         index = min(bisect_right(points, (tokens,)), len(points) - 1)
         (left, low), (right, high) = points[index - 1], points[index]
         return max(min(low, high), low + (high - low) * (tokens - left) / (right - left))
+
+    def further_draft(self, rows: float) -> float:
+        return 0.0 if self.block else self.one_pass(rows)
 
     def seconds(self, work: Work) -> float:
         attention = work.reads * self.read_seconds + work.pairs * self.pair_seconds
@@ -68,7 +75,7 @@ def overlapped(verifier: CostProfile, verify: float, drafter: CostProfile, draft
 class CostLearner:
     """A Kalman filter over a profile. Its knots move together, so a size not yet seen follows those that are."""
 
-    def __init__(self, pass_seconds: Sequence[tuple[int, float]], slowdown: float) -> None:
+    def __init__(self, pass_seconds: Sequence[tuple[int, float]], slowdown: float, block: int = 0) -> None:
         first = CostProfile(list(pass_seconds) or [(1, 0.01), (256, 0.02)])
         curve = np.array([first.one_pass(tokens) for tokens in _KNOTS])
         self._weights = np.array([*curve, _CALL_SECONDS, 0, 0])
@@ -76,7 +83,7 @@ class CostLearner:
         self._doubt = np.diag(np.array([*0 * curve, _CALL_SECONDS, curve[0] / 20_000, curve[0] / 100_000]) ** 2)
         self._doubt[:-3, :-3] = np.outer(curve, curve) * (0.3**2 + 0.15**2 * np.exp(-distance))
         self._covariance = self._doubt.copy()
-        self._slowdown = slowdown
+        self._slowdown, self._block = slowdown, block
         self.profile = self._export()
 
     def observe(self, work: Work, seconds: float, overlap: float) -> None:
@@ -109,4 +116,4 @@ class CostLearner:
     def _export(self) -> CostProfile:
         curve = np.maximum(self._weights[:-3], 1e-7).tolist()
         call, read, pair = np.maximum(self._weights[-3:], 0).tolist()
-        return CostProfile(list(zip(_KNOTS, curve, strict=True)), call, read, pair, self._slowdown)
+        return CostProfile(list(zip(_KNOTS, curve, strict=True)), call, read, pair, self._slowdown, self._block)

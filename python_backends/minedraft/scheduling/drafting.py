@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from minedraft.protocol import Batch, DraftTensor, Proposal
+from minedraft.protocol import Batch, Forwarded, Proposal
 from minedraft.scheduling.block_pool import BlockPool
 from minedraft.scheduling.sequence import Drafts, Sequence
-from minedraft.scheduling.step import Call, Plan
+from minedraft.scheduling.step import Call, Plan, Step
 
 # After full acceptance the drafter lacks its last draft and the verifier's token. More is prefill.
 _USUAL_LAG = 2
@@ -28,19 +28,25 @@ class Drafting:
     context: int
     target_vocab_size: int
 
+    def adopt_target(self, sequence: Sequence, target: BlockPool) -> int:
+        """Takes what the target's prefix cache has of `sequence`. Returns the tokens gained."""
+        return target.adopt(sequence, sequence.target)
+
+    def awaited_hashes(self, running: list[Sequence], target: BlockPool) -> set[bytes]:
+        """Blocks of the target's that are computed, and can be adopted only after this step."""
+        return set()
+
+    def complete(self, plan: Plan, step: Step, running: list[Sequence]) -> None:
+        """Adds to a scheduled step whatever keeps the drafter's state up."""
+
+    def take_features(self, call: Call, counts: list[int], tensor: Forwarded) -> None:
+        """After the verifier's `call`, with the positions that it confirmed for each row."""
+
     def call(
         self, plan: Plan, wishes: list[Wish], others: Iterable[Sequence], tokens: int, prefill_tokens: int
     ) -> Call | None:
         """Drafts for `wishes` and catches up on `others`, in a first pass of `tokens` at most."""
-        batch = Batch(
-            [],
-            target_vocab_size=self.target_vocab_size,
-            stop_below=plan.stop_below,
-            pass_needs=plan.pass_needs,
-            calibration=plan.calibration,
-            report_guesses=any(wish.ahead for wish in wishes),
-        )
-        call = Call(batch)
+        call = self._new_call(plan, report_guesses=any(wish.ahead for wish in wishes))
         claimed: set[bytes] = set()
         # Those that are caught up go first, so that one long prompt cannot crowd them out.
         ready_first = sorted(wishes, key=lambda wish: self.lag(wish.sequence) > _USUAL_LAG)
@@ -65,10 +71,15 @@ class Drafting:
             call.add(sequence, progress, end, picks, wish.drafts, count)
         return call if call.sequences else None
 
+    def _new_call(self, plan: Plan, *, report_guesses: bool = False) -> Call:
+        batch = Batch([], target_vocab_size=self.target_vocab_size, report_guesses=report_guesses)
+        batch.stop_below, batch.pass_needs, batch.calibration = plan.stop_below, plan.pass_needs, plan.calibration
+        return Call(batch)
+
     def lag(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - sequence.draft.computed
 
-    def drafted(self, call: Call, proposal: Proposal, tensor: DraftTensor) -> None:
+    def drafted(self, call: Call, proposal: Proposal, tensor: Forwarded) -> None:
         """Comes after the verdict of the same step, which decides whether drafts made ahead stand."""
         for index, (sequence, row) in enumerate(zip(call.sequences, call.batch.rows, strict=True)):
             length, fed = len(sequence.tokens), row.start + len(row.tokens)
@@ -87,6 +98,10 @@ class Drafting:
         """The KV of the drafts that were accepted stays; the last draft was never fed."""
         if sequence.draft.blocks:
             self._settle(sequence, min(len(sequence.tokens) - 1, drafts.length + len(drafts.confidences) - 1))
+
+    def lose(self, sequence: Sequence) -> None:
+        """What the drafter held of it is gone, or not to be trusted."""
+        self.pool.release(sequence.draft)
 
     def _settle(self, sequence: Sequence, computed: int) -> None:
         progress, drafts = sequence.draft, sequence.drafts

@@ -29,7 +29,8 @@ class Planner:
         self._shared = drafter is None or Device.parse(verifier.device).overlaps(Device.parse(drafter.device))
         slowdown = 2.0 if self._shared else 1.05
         self.verifier = CostLearner(verifier.pass_seconds, slowdown)
-        self.drafter = CostLearner(drafter.pass_seconds if drafter else (), slowdown)
+        self.drafter = CostLearner(drafter.pass_seconds if drafter else (), slowdown, drafter.block if drafter else 0)
+        self._info = drafter or verifier
         self.acceptance = Acceptance()
         self._plan = Plan(Mode.PLAIN)
         self._planned_for = (-1, settings)
@@ -37,13 +38,17 @@ class Planner:
         self._plain_seconds = 0.0
         self._best_left_out = 0.0  # the chance of the likeliest draft that was trimmed, of late
 
+    @property
+    def _most_drafts(self) -> int:
+        return min(self.settings.num_speculative_tokens, self._info.most_drafts)
+
     def plan(self) -> Plan:
         running = self._scheduler.running
         self._age += 1
         if running and (self._age >= _REPLAN_STEPS or self._planned_for != (len(running), self.settings)):
             self._age, self._planned_for = 0, (len(running), self.settings)
-            if self._scheduler.drafting is None or not self.settings.num_speculative_tokens:
-                self._plan = Plan(Mode.PLAIN)
+            if self._scheduler.drafting is None or not self._most_drafts or self.settings.mode == "plain":
+                self._plan = Plan(Mode.PLAIN, drafter_off=True)
             else:
                 self._plan = self._fastest() if self.settings.mode == "auto" else self._fixed()
         return self._plan
@@ -59,7 +64,7 @@ class Planner:
         """The seconds are those that the orchestrator waited, from the step's start."""
         shared = min(verify_seconds, draft_seconds)
         if step.draft and proposal:
-            work = Work.of(step.draft.batch, [len(row) for row in proposal.confidences])
+            work = Work.of(step.draft.batch, [len(row) for row in proposal.confidences], self._info.block)
             self.drafter.observe(work, draft_seconds, shared / draft_seconds)
         if step.verify and verdict:
             self.verifier.observe(Work.of(step.verify.batch), verify_seconds, shared / verify_seconds)
@@ -75,11 +80,7 @@ class Planner:
         return self.verifier.profile.one_pass(_PREFILL_TOKENS) / self.drafter.profile.one_pass(_PREFILL_TOKENS)
 
     def _fixed(self) -> Plan:
-        mode, k, extra = (
-            Mode(self.settings.mode),
-            self.settings.num_speculative_tokens,
-            self.settings.extra_draft_tokens,
-        )
+        mode, k, extra = Mode(self.settings.mode), self._most_drafts, self.settings.extra_draft_tokens
         return Plan(
             mode,
             k + extra,
@@ -92,10 +93,16 @@ class Planner:
         forecast = self._forecast()
         self._retry_drafter(forecast)
         best = {Mode.PLAIN: (forecast.rate(Mode.PLAIN, 0), 0)}
-        for mode in (Mode.SEQUENTIAL, Mode.AHEAD, Mode.PARALLEL)[: 2 if forecast.requests < 2 else 3]:
+        # A head needs the verifier's features before it can go on, so it cannot draft ahead.
+        for mode in (Mode.SEQUENTIAL, *[Mode.AHEAD] * (not forecast.fed), *[Mode.PARALLEL] * (forecast.requests > 1)):
             rows = -(-forecast.requests // 2) if mode is Mode.PARALLEL else forecast.requests
-            most = min(self.settings.num_speculative_tokens, max(1, self._scheduler.max_tokens // rows - 1))
+            most = min(self._most_drafts, max(1, self._scheduler.max_tokens // rows - 1))
             best[mode] = max((forecast.rate(mode, k), k) for k in range(1, most + 1))
+        if max(best.values())[0] <= best[Mode.PLAIN][0] * _SWITCH_GAIN:
+            # Whole rounds hardly pay, but the surest drafts alone still may.
+            ks = range(1, min(self._most_drafts, 3) + 1)
+            trimmed = ((forecast.trimmed_rate(k, *cut), k) for cut in self.acceptance.surest() for k in ks)
+            best[Mode.SEQUENTIAL] = max(best[Mode.SEQUENTIAL], *trimmed)
         mode = max(best, key=lambda each: best[each][0] * (_SWITCH_GAIN if each is self._plan.mode else 1))
         rate, k = best[mode]
         if mode is Mode.PLAIN:
@@ -109,8 +116,10 @@ class Planner:
         parallel = mode is Mode.PARALLEL
         rows = forecast.requests / 2 if parallel else forecast.requests
         verify, draft = forecast.verify(rows, rows * (k + 1)), forecast.draft(rows, k)
-        most = min(self.settings.num_speculative_tokens, k + _EXTRA_DRAFTS)
-        while parallel and most > k and forecast.draft(rows, most) > verify:
+        # Extra drafts must be free, or hidden, or made only for the rows that earn them.
+        extra = self._most_drafts if self._info.block else _EXTRA_DRAFTS * (parallel or self._info.stops_early)
+        most = min(self._most_drafts, k + extra)
+        while parallel and most > k and not self._info.block and forecast.draft(rows, most) > verify:
             most -= 1
 
         def step_seconds(tokens: float, drafting: float) -> float:
@@ -145,15 +154,15 @@ class Planner:
         )
         upkeep = drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * prompts / answers
         context = sum(len(sequence.tokens) for sequence in running) / len(running)
-        return Forecast(
-            self.verifier.profile, drafter, self.acceptance.rate, len(running), context, upkeep * self._shared
-        )
+        fed = bool(self._info.needs)  # then its prefill is paid for in every mode
+        upkeep *= self._shared and not fed
+        return Forecast(self.verifier.profile, drafter, self.acceptance.rate, len(running), context, upkeep, fed)
 
     def _retry_drafter(self, forecast: Forecast) -> None:
         """In `plain` nothing new is learnt about acceptance, so bad experience is forgotten now and then."""
         rows = forecast.requests
         catching_up = forecast.drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * rows * forecast.context
-        k = self.settings.num_speculative_tokens
+        k = self._most_drafts
         waste = forecast.draft(rows, k) + forecast.verify(rows, rows * (k + 1)) - forecast.verify(rows, rows)
         if self._plain_seconds * _RETRY_SHARE > catching_up + waste * max(1, _RETRY_ROUNDS / rows):
             self._plain_seconds = 0

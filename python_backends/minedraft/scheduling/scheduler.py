@@ -7,18 +7,15 @@ calls `verified`, then `drafted`. It may `add` and `finish` at any moment.
 from collections import deque
 from dataclasses import dataclass
 
-from minedraft.protocol import DraftTensor, Proposal, WorkerInfo
+from minedraft.protocol import Forwarded, Proposal, WorkerInfo
 from minedraft.scheduling.batch_manager import BatchManager
 from minedraft.scheduling.block_pool import BlockPool
 from minedraft.scheduling.drafting import Drafting, Wish
+from minedraft.scheduling.feeding import Feeding
 from minedraft.scheduling.sequence import Sequence
 from minedraft.scheduling.step import Call, Mode, Plan, Step
 from minedraft.scheduling.trimming import trim
-from minedraft.settings import EngineSettings
-
-# On a CPU a larger pass is no faster for each token, and running streams would wait for it.
-_CPU_PASS_TOKENS = 128
-_GPU_PASS_TOKENS = 4096
+from minedraft.settings import EngineSettings, pass_tokens
 
 
 @dataclass
@@ -30,14 +27,18 @@ class Totals:
 
 class Scheduler:
     def __init__(self, settings: EngineSettings, verifier: WorkerInfo, drafter: WorkerInfo | None) -> None:
-        def pool(info: WorkerInfo) -> BlockPool:
-            return BlockPool(info.num_blocks, info.block_size, keep_cached=settings.enable_prefix_caching)
+        def pool(info: WorkerInfo, shift: int = 0) -> BlockPool:
+            return BlockPool(info.num_blocks, info.block_size, keep_cached=settings.enable_prefix_caching, shift=shift)
 
-        usual = _CPU_PASS_TOKENS if verifier.device.startswith("cpu") else _GPU_PASS_TOKENS
-        self.max_tokens = settings.max_num_batched_tokens or max(usual, 2 * settings.max_num_seqs)
+        self.max_tokens = pass_tokens(settings, verifier.device)
         self.max_running = settings.max_num_seqs
         self.pool = pool(verifier)
-        self.drafting = Drafting(pool(drafter), drafter.max_model_len, verifier.vocab_size) if drafter else None
+        self.drafting: Drafting | None = None
+        if drafter and drafter.needs:
+            limits = drafter.max_model_len, verifier.vocab_size, drafter.most_drafts, drafter.block
+            self.drafting = Feeding(pool(drafter, shift=1), *limits)
+        elif drafter:
+            self.drafting = Drafting(pool(drafter), drafter.max_model_len, verifier.vocab_size)
         self.batches = BatchManager()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first; the last is preempted first
@@ -69,10 +70,10 @@ class Scheduler:
         promised = sum(self.pool.missing(each.target, len(each.tokens)) for each in self.running)
         while self.waiting and len(self.running) < self.max_running:
             sequence = self.waiting[0]
-            self.pool.adopt(sequence, sequence.target)
+            self._adopt(sequence)
             promised += self.pool.missing(sequence.target, len(sequence.tokens))
             if promised > self.pool.available:
-                self.pool.release(sequence.target)
+                self._release(sequence)
                 return
             self.running.append(self.waiting.popleft())
             self.batches.join(sequence)
@@ -87,10 +88,14 @@ class Scheduler:
             mode = Mode.SEQUENTIAL
         self.batches.rebalance(self.running)
         step = self._overlapped(plan) if mode is Mode.PARALLEL else self._in_turn(mode, plan)
+        if self.drafting:
+            self.drafting.complete(plan, step, self.running)
         self._drafters_turn = step.verify is not None
         return step
 
-    def verified(self, call: Call) -> None:
+    def verified(self, call: Call, feature_counts: list[int] | None = None, features: Forwarded | None = None) -> None:
+        if self.drafting and feature_counts:
+            self.drafting.take_features(call, feature_counts, features)
         for sequence, row in zip(call.sequences, call.batch.rows, strict=True):
             progress = sequence.target
             progress.in_flight = False
@@ -103,7 +108,7 @@ class Scheduler:
             elif self.drafting and drafts and not sequence.draft.in_flight:
                 self.drafting.verified(sequence, drafts)
 
-    def drafted(self, call: Call, proposal: Proposal, tensor: DraftTensor) -> None:
+    def drafted(self, call: Call, proposal: Proposal, tensor: Forwarded) -> None:
         assert self.drafting is not None
         self.drafting.drafted(call, proposal, tensor)
         for sequence in call.sequences:
@@ -122,7 +127,7 @@ class Scheduler:
         assert self.drafting is not None
         for sequence in call.sequences:
             sequence.draft.in_flight = False
-            self.drafting.pool.release(sequence.draft)
+            self.drafting.lose(sequence)
 
     def audit(self) -> None:
         """Between steps: raises if a block of either pool is leaked or owned twice."""
@@ -197,10 +202,11 @@ class Scheduler:
 
     def _prefill_chunks(self, sequences: list[Sequence], tokens: int) -> list[tuple[Sequence, int]]:
         chunks = []
-        claimed: set[bytes] = set()  # a block that another is about to compute is worth waiting for
+        # A block that another is about to compute is worth waiting for.
+        claimed = self.drafting.awaited_hashes(self.running, self.pool) if self.drafting and sequences else set()
         for sequence in sequences:
             progress = sequence.target
-            self._count_hit(sequence, self.pool.adopt(sequence, progress))
+            self._count_hit(sequence, self._adopt(sequence))
             end = min(len(sequence.tokens), progress.computed + tokens, self.pool.room(progress))
             if end > progress.computed and self.pool.next_hash(sequence, progress) not in claimed:
                 claimed.update(self.pool.coming_hashes(sequence, progress))
@@ -208,6 +214,13 @@ class Scheduler:
                 tokens -= end - progress.computed
                 chunks.append((sequence, end))
         return chunks
+
+    def _adopt(self, sequence: Sequence) -> int:
+        return (
+            self.drafting.adopt_target(sequence, self.pool)
+            if self.drafting
+            else self.pool.adopt(sequence, sequence.target)
+        )
 
     def _count_hit(self, sequence: Sequence, tokens: int) -> None:
         if not sequence.preemptions:
@@ -233,6 +246,7 @@ class Scheduler:
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        sequence.features, sequence.fed = None, 0
         if not sequence.target.in_flight:
             self.pool.release(sequence.target)
         if self.drafting and not sequence.draft.in_flight:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from minedraft.protocol import DraftTensor, Sampling
+from minedraft.protocol import Forwarded, Sampling
 
 
 @dataclass(slots=True)
@@ -20,10 +20,20 @@ class Progress:
 class Drafts:
     """Where a sequence's pending drafts lie. Their values stay unread."""
 
-    tensor: DraftTensor
+    tensor: Forwarded
     offset: int
     confidences: list[float]
     length: int  # of the sequence that they extend
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    """Where the target's features for a sequence's newest positions lie, until the next step hands them on."""
+
+    tensor: Forwarded
+    total: int  # positions in the tensor
+    offset: int
+    row: int
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +46,9 @@ class Sequence:
     target: Progress = field(default_factory=Progress)
     draft: Progress = field(default_factory=Progress)
     drafts: Drafts | None = None
+    features: Features | None = None
+    # Positions whose features the drafter has, or is about to get. It cannot catch up with the target's count.
+    fed: int = 0
     batch: int | None = None  # None unless running
     cached_tokens: int = 0  # of its prompt, found in the target's prefix cache
     preemptions: int = 0

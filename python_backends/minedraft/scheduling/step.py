@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from minedraft.protocol import Batch, DraftTensor, Row
+from minedraft.protocol import Batch, Forwarded, Row
 from minedraft.scheduling.sequence import Drafts, Progress, Sequence
 
 
@@ -29,6 +29,7 @@ class Plan:
     budget: Budget | None = None
     # Drafter prefill tokens that fit beside each of the verifier's without delaying a first token.
     prefill_ratio: float = 0.0
+    drafter_off: bool = False  # it gets no call, not even to keep its state up
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Call:
     batch: Batch = field(default_factory=lambda: Batch([]))
     sequences: list[Sequence] = field(default_factory=list)
     drafts: list[Drafts | None] = field(default_factory=list)  # what each row forwards
-    tensors: list[DraftTensor] = field(default_factory=list)
+    tensors: list[Forwarded] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
@@ -59,7 +60,19 @@ class Call:
         self.sequences.append(sequence)
         self.drafts.append(drafts if count else None)
 
-    def _offset_of(self, wanted: DraftTensor) -> int:
+    def add_fed(self, sequence: Sequence, picks: int) -> None:
+        """Adds a row that hands the drafter a sequence's pending features, each with the token after it."""
+        features, progress = sequence.features, sequence.draft
+        assert features is not None and all(tensor is features.tensor for tensor in self.tensors)
+        self.add(sequence, progress, sequence.fed, picks)
+        row = self.batch.rows[-1]
+        row.tokens = sequence.tokens[row.start + 1 : sequence.fed + 1]
+        if row.sampling.penalised:
+            row.history = sequence.tokens[: row.start + 1]
+        row.feature_offset, row.feature_row = features.offset, features.row
+        self.tensors, self.batch.feature_count, sequence.features = [features.tensor], features.total, None
+
+    def _offset_of(self, wanted: Forwarded) -> int:
         offset = 0
         for tensor in self.tensors:
             if tensor is wanted:

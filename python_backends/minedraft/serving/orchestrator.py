@@ -84,7 +84,7 @@ class OrchestratorModel:
             )
             target, draft = engine.verifier_info, engine.drafter_info
             intake = Intake(target, settings.enable_prefix_caching)
-            if draft:
+            if draft and draft.method == "draft_model":
                 check_same_vocabulary(
                     target.name, intake.tokenizer, draft.name, load_tokenizer(draft.name, Path(draft.folder))
                 )
@@ -95,8 +95,7 @@ class OrchestratorModel:
             }
             self._publisher.start(engine.recorder.metrics, {name: str(value) for name, value in cache_config.items()})
             self._connection = EngineLoop(engine), intake
-            gc.collect()
-            gc.freeze()  # or each full collection would stop the loop to walk all of torch's objects
+            gc.freeze()  # what connecting has imported
         return self._connection
 
     def _accept(self, triton_request: Any, channel: Channel) -> None:
@@ -172,5 +171,7 @@ def _read_prompt(inputs: Inputs, intake: "Intake", parameters: SamplingParameter
         return field, None, inputs.lists[field]
     text = inputs.one(field)
     if field == "messages":  # a template writes its own special tokens
-        text = intake.render_chat(parse_json(text, field), parameters.chat_template_kwargs)
+        from minedraft.engine.intake import render_chat
+
+        text = render_chat(intake.tokenizer, parse_json(text, field), parameters.chat_template_kwargs)
     return field, text, intake.encode(text, add_special_tokens=field == "text_input" and parameters.add_special_tokens)

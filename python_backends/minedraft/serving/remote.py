@@ -15,8 +15,8 @@ Reply = TypeVar("Reply")
 
 
 @dataclass(frozen=True)
-class RemoteDrafts:
-    """The drafter's output, left on whichever device made it."""
+class RemoteTensor:
+    """A worker's drafts or features, left on whichever device made them."""
 
     tensor: Any
 
@@ -34,19 +34,24 @@ class RemoteWorker:
         self._epoch = info.epoch
         return info
 
-    def verify(self, batch: Batch, drafts: Sequence[RemoteDrafts]) -> Verdict:
-        return _reply(self._call(batch, drafts, ["reply"]), Verdict)
+    def verify(self, batch: Batch, drafts: Sequence[RemoteTensor]) -> tuple[Verdict, RemoteTensor | None]:
+        # A repository exported without a head may not declare the features.
+        wanted = any(row.keep_features for row in batch.rows)
+        response = self._call(batch, drafts, ["reply", "features"] if wanted else ["reply"])
+        return _reply(response, Verdict), _output(response, "features") if wanted else None
 
-    def draft(self, batch: Batch, drafts: Sequence[RemoteDrafts]) -> tuple[Proposal, RemoteDrafts]:
-        response = self._call(batch, drafts, ["reply", "drafts"])
-        return _reply(response, Proposal), RemoteDrafts(pb_utils.get_output_tensor_by_name(response, "drafts"))
+    def draft(self, batch: Batch, forwarded: Sequence[RemoteTensor]) -> tuple[Proposal, RemoteTensor]:
+        response = self._call(batch, forwarded, ["reply", "drafts"])
+        return _reply(response, Proposal), _output(response, "drafts")
 
-    def _call(self, batch: Batch | None, drafts: Sequence[RemoteDrafts], outputs: list[str]) -> Any:
+    def _call(self, batch: Batch | None, forwarded: Sequence[RemoteTensor], outputs: list[str]) -> Any:
         if batch is not None:
             batch.epoch = self._epoch
         # New tensors for each call: Triton keeps per-call state on them, and two threads may forward the same drafts.
         inputs = [pb_utils.Tensor("message", np.frombuffer(msgspec.msgpack.encode(batch), np.uint8))]
-        inputs += (pb_utils.Tensor.from_dlpack(f"drafts_{index}", each.tensor) for index, each in enumerate(drafts))
+        for index, each in enumerate(forwarded):
+            name = "features" if each.tensor.name() == "features" else f"drafts_{index}"
+            inputs.append(pb_utils.Tensor.from_dlpack(name, each.tensor))
         try:
             response = pb_utils.InferenceRequest(
                 model_name=self._name, inputs=inputs, requested_output_names=outputs
@@ -56,6 +61,10 @@ class RemoteWorker:
         if response.has_error():
             raise WorkerError(f"the {self._name} failed: {response.error().message()}")
         return response
+
+
+def _output(response: Any, name: str) -> RemoteTensor:
+    return RemoteTensor(pb_utils.get_output_tensor_by_name(response, name))
 
 
 def _reply(response: Any, kind: type[Reply]) -> Reply:

@@ -1,6 +1,7 @@
 """What every model does in `initialize`: read its settings, log through Triton, and fail in one line."""
 
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -37,8 +38,12 @@ def starting() -> Iterator[None]:
     logger = logging.getLogger("minedraft")
     logger.handlers, logger.propagate = [_TritonLog()], False
     logger.setLevel(logging.INFO)
+    gc.disable()  # imports make a great many objects, and all of them stay
     try:
         yield
     except MineDraftError as error:
         pb_utils.Logger.log_error(FAILURE_MARK + str(error))
         raise pb_utils.TritonModelException(str(error)) from None
+    finally:
+        gc.freeze()  # or each full collection would stop a step to walk all of torch's objects
+        gc.enable()

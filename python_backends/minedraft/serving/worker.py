@@ -18,13 +18,19 @@ from minedraft.settings import WorkerSettings, from_parameters
 logger = logging.getLogger(__name__)
 
 _decode = msgspec.msgpack.Decoder(Batch | None).decode
+_FORWARDED = (*(f"drafts_{index}" for index in range(MAX_DRAFT_TENSORS)), "features")
 
 
 class _WorkerModel:
     """`message` is a `Batch` in MessagePack, or nil to ask for the worker's description."""
 
-    drafting: bool
-    _worker: Any
+    _output: str  # the tensor that it makes for the other worker
+
+    def _load(self, settings: WorkerSettings) -> Any:
+        raise NotImplementedError
+
+    def _run(self, batch: Batch, forwarded: list[Any]) -> tuple[Any, Any]:
+        raise NotImplementedError
 
     def initialize(self, args: Mapping[str, str]) -> None:
         with starting():
@@ -38,18 +44,10 @@ class _WorkerModel:
 
             import torch.utils.dlpack
 
-            from minedraft.runtime.fused import FusedForward
-            from minedraft.runtime.loading import load_model
-            from minedraft.workers.drafter import DrafterWorker
-            from minedraft.workers.verifier import VerifierWorker
-
             torch.set_num_threads(machine.thread_count(machine.allowed_cores()))
-            if device.kind == "cuda":
-                torch.cuda.set_device(device.indices[0])
-            model = load_model(settings, drafting=self.drafting)
-            if isinstance(model.forward, FusedForward):
-                torch.set_num_threads(1)  # what is left for torch costs less than waking a thread
-            self._worker = DrafterWorker(model) if self.drafting else VerifierWorker(model)
+            self._worker = self._load(settings)
+            torch.set_num_threads(self._worker.describe().torch_threads)
+            self._to_host = settings.transport == "host"
             self._epoch = secrets.randbits(63)
             self._from_dlpack = torch.utils.dlpack.from_dlpack
 
@@ -59,20 +57,21 @@ class _WorkerModel:
     def _respond(self, request: Any) -> Any:
         try:
             batch = _decode(pb_utils.get_input_tensor_by_name(request, "message").as_numpy())
-            forwarded = (pb_utils.get_input_tensor_by_name(request, f"drafts_{i}") for i in range(MAX_DRAFT_TENSORS))
-            drafts = [self._from_dlpack(tensor.to_dlpack()) for tensor in forwarded if tensor is not None]
-            outputs = []
+            # Views of buffers that Triton takes back with the request, so a worker waits for its device.
+            tensors = (pb_utils.get_input_tensor_by_name(request, name) for name in _FORWARDED)
+            forwarded = [self._from_dlpack(tensor.to_dlpack()) for tensor in tensors if tensor is not None]
+            made = None
             if batch is None:
                 reply = msgspec.structs.replace(self._worker.describe(), epoch=self._epoch)
             elif batch.epoch != self._epoch:
                 raise WorkerError("it was reloaded and has lost its KV; reload the orchestrator too")
-            elif self.drafting:
-                reply, made = self._worker.draft(batch, drafts)
-                # The tensor itself and not a capsule, so that Triton waits for its stream.
-                outputs.append(pb_utils.Tensor.from_dlpack("drafts", made))
             else:
-                reply = self._worker.verify(batch, drafts)
-            outputs.append(pb_utils.Tensor("reply", np.frombuffer(msgspec.msgpack.encode(reply), np.uint8)))
+                reply, made = self._run(batch, forwarded)
+            outputs = [pb_utils.Tensor("reply", np.frombuffer(msgspec.msgpack.encode(reply), np.uint8))]
+            if made is not None:
+                # The tensor itself and not a capsule, so that Triton waits for its stream. It does that on the
+                # current device, which is this worker's.
+                outputs.append(pb_utils.Tensor.from_dlpack(self._output, made.cpu() if self._to_host else made))
             return pb_utils.InferenceResponse(outputs)
         except Exception as error:
             logger.exception("a call failed")
@@ -80,8 +79,29 @@ class _WorkerModel:
 
 
 class DrafterModel(_WorkerModel):
-    drafting = True
+    _output = "drafts"
+
+    def _load(self, settings: WorkerSettings) -> Any:
+        from minedraft.drafters.loading import load_drafter
+        from minedraft.workers.drafter import DrafterWorker
+
+        return DrafterWorker(load_drafter(settings))
+
+    def _run(self, batch: Batch, forwarded: list[Any]) -> tuple[Any, Any]:
+        return self._worker.draft(batch, forwarded)  # type: ignore[no-any-return]
 
 
 class VerifierModel(_WorkerModel):
-    drafting = False
+    _output = "features"
+
+    def _load(self, settings: WorkerSettings) -> Any:
+        from minedraft.runtime.loading import load_model
+        from minedraft.workers.verifier import VerifierWorker
+
+        return VerifierWorker(load_model(settings))
+
+    def _run(self, batch: Batch, forwarded: list[Any]) -> tuple[Any, Any]:
+        return self._worker.verify(batch, forwarded)  # type: ignore[no-any-return]
+
+    def finalize(self) -> None:
+        self._worker.close()

@@ -1,11 +1,14 @@
 """The structures and functions of csrc/, for ctypes."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_long, c_void_p
+from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_int64, c_long, c_void_p
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from minedraft.runtime.layout import Layout
+from minedraft.runtime.pages import Pages
 
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 GROUP = 4  # panels in a task of linear.c
@@ -22,6 +25,15 @@ class Linear(Structure):
 class Pass(Structure):
     _fields_ = _fields(c_void_p, "positions owners tables") + _fields(c_int32, "tokens table_width")
 
+    @classmethod
+    def of(cls, layout: Layout) -> "Pass":
+        addresses = map(address, (layout.positions, layout.owners, layout.tables))
+        return cls(*addresses, len(layout.positions), layout.tables.stride(0))
+
+
+class Heads(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64))
+
 
 class Attention(Structure):
     _fields_ = (
@@ -29,6 +41,12 @@ class Attention(Structure):
         + _fields(c_int32, "heads kv_heads head_dim block_size kind window")
         + _fields(c_float, "scale softcap")
     )
+
+    @classmethod
+    def of(cls, pages: Pages, heads: int = 0, scale: float = 0.0, softcap: float = 0.0) -> "Attention":
+        _, kv_heads, head_dim, block_size = pages.keys.shape
+        sizes = (heads, kv_heads, head_dim, block_size, KINDS[pages.keys.dtype], pages.window)
+        return cls(pages.keys.data_ptr(), pages.values.data_ptr(), *sizes, scale, softcap)
 
 
 class Layer(Structure):
@@ -42,9 +60,9 @@ class Layer(Structure):
 class Llama(Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
-        *_fields(c_void_p, "final_norm rotations"),
+        *_fields(c_void_p, "final_norm rotations taps"),
         ("head", Linear),
-        ("layer_count", c_int32),
+        *_fields(c_int32, "layer_count tap_count"),
         ("epsilon", c_float),
     )
 
@@ -61,8 +79,9 @@ def open_library(path: Path) -> ctypes.CDLL:
         ("md_team_open", pointer, [c_int]),
         ("md_team_close", None, [pointer]),
         ("md_linear", None, [pointer, POINTER(Linear), pointer, c_int, pointer, c_int]),
-        ("md_attention", None, [pointer, POINTER(Attention), POINTER(Pass), pointer, pointer]),
-        ("md_llama", None, [pointer, POINTER(Llama), POINTER(Pass), pointer, pointer, c_int, pointer]),
+        ("md_store", None, [pointer, POINTER(Attention), POINTER(Pass), Heads, Heads]),
+        ("md_attend", None, [pointer, POINTER(Attention), POINTER(Pass), Heads, pointer, pointer]),
+        ("md_llama", None, [pointer, POINTER(Llama), POINTER(Pass), pointer, pointer, c_int, pointer, pointer]),
         ("md_pick", None, [pointer, pointer, c_int, c_long, c_int, pointer, pointer, pointer]),
     ):
         function = getattr(library, name)

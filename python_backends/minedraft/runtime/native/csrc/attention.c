@@ -1,4 +1,4 @@
-// Causal attention straight over pages. A task is one KV head of a span of one sequence's
+// Attention straight over pages. A task is one KV head of a span of one sequence's
 // tokens; a tile is up to TILE_QUERIES of its queries, which share each read of a page.
 #include <math.h>
 
@@ -11,7 +11,8 @@
 typedef struct {
     const Attention *attention;
     const Pass *pass;
-    const float *qkv;
+    Heads queries, keys, values;
+    const int32_t *bounds;
     float *out;
     const int32_t *span_starts;  // [spans + 1]
     int spans;
@@ -22,12 +23,11 @@ typedef struct {
 typedef struct {
     const float *query[TILE_QUERIES];
     float *out[TILE_QUERIES], *scores[TILE_QUERIES];
-    int position[TILE_QUERIES];
+    int firsts[TILE_QUERIES], lasts[TILE_QUERIES];
     const int32_t *table;
     int kv_head, first, end;  // first..end covers the positions that any of the queries sees
 } Tile;
 
-INLINE long qkv_width(const Attention *a) { return (long)(a->heads + 2 * a->kv_heads) * a->head_dim; }
 INLINE int first_visible(const Attention *a, int position) { return a->window ? MAX(0, position + 1 - a->window) : 0; }
 
 // In elements, for keys and values alike.
@@ -49,7 +49,8 @@ INLINE void store_head(const Job *job, int kv_head, int kind) {
     for (int token = 0; token < pass->tokens; token++) {
         int position = pass->positions[token], slot = position % size;
         long page = page_offset(a, pass->tables[(long)pass->owners[token] * pass->table_width + position / size], kv_head);
-        const float *key = job->qkv + token * qkv_width(a) + (a->heads + kv_head) * dim, *value = key + a->kv_heads * dim;
+        const float *key = job->keys.data + token * job->keys.stride + kv_head * dim;
+        const float *value = job->values.data + token * job->values.stride + kv_head * dim;
         for (long d = 0; d < dim; d++) store_cached(a->keys, page + d * size + slot, key[d], kind);
         for (long d = 0; d < dim; d++) store_cached(a->values, page + slot * dim + d, value[d], kind);
     }
@@ -85,7 +86,7 @@ INLINE void score(const Attention *a, const Tile *tile, int queries, int vectors
 // Turns one query's scores into unnormalised weights, zero outside its view, and returns their sum.
 static float soften(const Attention *a, const Tile *tile, int q) {
     float *scores = tile->scores[q];
-    int first = first_visible(a, tile->position[q]), end = tile->position[q] + 1;
+    int first = tile->firsts[q], end = tile->lasts[q] + 1;
     int low = tile->first - tile->first % LANES, high = ROUND_UP(tile->end, LANES);
     if (a->softcap) for (int i = first; i < end; i++) scores[i] = tanhf(scores[i] / a->softcap) * a->softcap;
     for (int i = low; i < first; i++) scores[i] = -INFINITY;
@@ -137,13 +138,14 @@ INLINE void attend_span(const Job *job, int task, int thread, int kind) {
         int queries = MIN(TILE_QUERIES, count - done);
         for (int q = 0; q < queries; q++) {
             long token = start + (done + q) / group, head = tile.kv_head * group + (done + q) % group;
-            tile.query[q] = job->qkv + token * qkv_width(a) + head * a->head_dim;
+            tile.query[q] = job->queries.data + token * job->queries.stride + head * a->head_dim;
             tile.out[q] = job->out + (token * a->heads + head) * a->head_dim;
             tile.scores[q] = job->scores + (thread * TILE_QUERIES + q) * job->score_stride;
-            tile.position[q] = pass->positions[token];
+            tile.lasts[q] = job->bounds ? job->bounds[2 * token + 1] : pass->positions[token];
+            tile.firsts[q] = job->bounds ? MAX(0, job->bounds[2 * token]) : first_visible(a, tile.lasts[q]);
         }
-        tile.first = first_visible(a, tile.position[0]);
-        tile.end = tile.position[queries - 1] + 1;
+        tile.first = tile.firsts[0];
+        tile.end = tile.lasts[queries - 1] + 1;
 #define CASE(n) case n: attend_tile(a, &tile, n, kind); break
         switch (queries) { CASE(1); CASE(2); CASE(3); CASE(4); }
     }
@@ -156,10 +158,15 @@ FOR_KIND(f32, F32)
 FOR_KIND(bf16, BF16)
 FOR_KIND(f16, F16)
 
-void md_attention(Team *team, const Attention *attention, const Pass *pass, const float *qkv, float *out) {
+void md_store(Team *team, const Attention *attention, const Pass *pass, Heads keys, Heads values) {
     static Task *const storers[] = {[F32] = store_f32, [BF16] = store_bf16, [F16] = store_f16};
+    Job job = {.attention = attention, .pass = pass, .keys = keys, .values = values};
+    team_run(team, attention->kv_heads, storers[attention->kind], &job);
+}
+
+void md_attend(Team *team, const Attention *attention, const Pass *pass, Heads queries, const int32_t *bounds, float *out) {
     static Task *const attenders[] = {[F32] = attend_f32, [BF16] = attend_bf16, [F16] = attend_f16};
-    Job job = {.attention = attention, .pass = pass, .qkv = qkv, .out = out};
+    Job job = {.attention = attention, .pass = pass, .queries = queries, .bounds = bounds, .out = out};
     job.score_stride = ROUND_UP((long)pass->table_width * attention->block_size, LANES) + (MOST_VECTORS + 1) * LANES;
     long score_count = team_size(team) * TILE_QUERIES * job.score_stride;
     job.scores = team_scratch(team, ATTENTION_SCRATCH, 4 * (score_count + pass->tokens + 1));
@@ -171,6 +178,5 @@ void md_attention(Team *team, const Attention *attention, const Pass *pass, cons
     starts[job.spans] = pass->tokens;
     job.span_starts = starts;
 
-    team_run(team, attention->kv_heads, storers[attention->kind], &job);
     team_run(team, attention->kv_heads * job.spans, attenders[attention->kind], &job);
 }

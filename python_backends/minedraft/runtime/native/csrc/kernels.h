@@ -50,6 +50,15 @@ typedef struct {
     float scale, softcap;  // softcap 0: none
 } Attention;
 
-// Stores the pass's keys and values, then attends.
-// qkv is [tokens][heads + 2 * kv_heads][head_dim]; out is [tokens][heads][head_dim].
-EXPORT void md_attention(Team *team, const Attention *attention, const Pass *pass, const float *qkv, float *out);
+// A matrix with a row of [heads][head_dim] for each token.
+typedef struct {
+    const float *data;
+    int64_t stride;
+} Heads;
+
+EXPORT void md_store(Team *team, const Attention *attention, const Pass *pass, Heads keys, Heads values);
+
+// `bounds` is NULL, or [tokens][the first and last position seen] in place of the causal window.
+// `out` is [tokens][heads][head_dim].
+EXPORT void md_attend(Team *team, const Attention *attention, const Pass *pass, Heads queries, const int32_t *bounds,
+                      float *out);

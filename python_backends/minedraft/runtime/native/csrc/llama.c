@@ -14,8 +14,9 @@ typedef struct {
     const Layer *layers;
     const float *final_norm;
     const float *rotations;  // [positions][cos, sin][head_dim / 2]
+    const int32_t *taps;     // for each feature: after how many layers, or one more than there are for the final norm's
     Linear head;
-    int32_t layer_count;
+    int32_t layer_count, tap_count;
     float epsilon;
 } Llama;
 
@@ -77,10 +78,23 @@ static void keep_rows(float *matrix, long width, const int32_t *rows, int count)
     for (int i = 0; i < count; i++) memmove(matrix + i * width, matrix + rows[i] * width, 4 * width);
 }
 
+static void tap(const Llama *model, int depth, const float *stream, long rows, float *features) {
+    long width = model->head.inputs;
+    for (int i = 0; i < model->tap_count; i++)
+        for (long row = 0; row < rows && model->taps[i] == depth; row++)
+            memcpy(features + (row * model->tap_count + i) * width, stream + row * width, 4 * width);
+}
+
+static int taps_the_end(const Llama *model) {
+    for (int i = 0; i < model->tap_count; i++) if (model->taps[i] >= model->layer_count) return 1;
+    return 0;
+}
+
 // `hidden` holds the embeddings, [tokens][width], and is overwritten. `wanted` lists, in
 // ascending order, the tokens whose logits go to logits[wanted_count][vocabulary].
+// `features` is [tokens][tap_count][width].
 EXPORT void md_llama(Team *team, const Llama *model, const Pass *pass, float *hidden, const int32_t *wanted,
-                     int wanted_count, float *logits) {
+                     int wanted_count, float *logits, float *features) {
     const Layer *first = model->layers;
     long rows = pass->tokens, width = model->head.inputs;
     long projected = ROUND_UP(rows * MAX(first->qkv.outputs, first->gate_up.outputs), LANES);
@@ -91,12 +105,18 @@ EXPORT void md_llama(Team *team, const Llama *model, const Pass *pass, float *hi
 
     for (int i = 0; i < model->layer_count; i++) {
         const Layer *layer = job.layer = &model->layers[i];
+        const Attention *a = &layer->attention;
+        tap(model, i, hidden, rows, features);
         job.norm = layer->attention_norm;
         team_run(team, rows, normalise_row, &job);
         md_linear(team, &layer->qkv, job.input, rows, job.projected, 0);
         team_run(team, rows, rotate_row, &job);
-        md_attention(team, &layer->attention, pass, job.projected, job.input);
-        if (i == model->layer_count - 1) {
+        Heads queries = {job.projected, layer->qkv.outputs}, keys = queries, values = queries;
+        keys.data += a->heads * a->head_dim;
+        values.data += (a->heads + a->kv_heads) * a->head_dim;
+        md_store(team, a, pass, keys, values);
+        md_attend(team, a, pass, queries, NULL, job.input);
+        if (i == model->layer_count - 1 && !taps_the_end(model)) {
             // Every key is stored now, so only the wanted rows need to go on.
             rows = wanted_count;
             if (!rows) return;
@@ -112,5 +132,10 @@ EXPORT void md_llama(Team *team, const Llama *model, const Pass *pass, float *hi
     }
     job.norm = model->final_norm;
     team_run(team, rows, normalise_row, &job);
-    md_linear(team, &model->head, job.input, rows, logits, 0);
+    if (taps_the_end(model)) {
+        tap(model, model->layer_count, hidden, rows, features);
+        tap(model, model->layer_count + 1, job.input, rows, features);
+        keep_rows(job.input, width, wanted, wanted_count);
+    }
+    md_linear(team, &model->head, job.input, wanted_count, logits, 0);
 }

@@ -1,4 +1,4 @@
-// The argmax of each row of scores plus its Gumbel noise. ../../noise.py defines the noise.
+// The argmax of each row of scores plus its Gumbel noise. runtime/noise.py defines the noise.
 #include <math.h>
 
 #include "kernels.h"

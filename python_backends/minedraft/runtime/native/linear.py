@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from minedraft.runtime.native import abi
-from minedraft.runtime.native.kernels import Kernels
+from minedraft.runtime.native.library import Library
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,16 +17,16 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
 class PackedLinear(nn.Module):
     """Stands in for nn.Linear. `weight` is [outputs, inputs]; it is stored as `dtype`."""
 
-    def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(self, library: Library, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.kernels = kernels
+        self.library = library
         self.out_features, self.in_features = weight.shape
         self.weight = weight.new_empty(0)  # some model code asks a layer for its weight's dtype
         weight, scale = quantise(weight) if dtype == torch.int8 else (weight.to(dtype), None)
-        padding = -self.out_features % (abi.GROUP * kernels.lanes)
+        padding = -self.out_features % (abi.GROUP * library.lanes)
         if padding or self.in_features % 2:
             weight = functional.pad(weight, (0, self.in_features % 2, 0, padding))
-        self._packed = _pack(kernels, weight.contiguous())
+        self._packed = _pack(library, weight.contiguous())
         self._scale, self._bias = (
             None if vector is None else functional.pad(vector.float(), (0, padding)) for vector in (scale, bias)
         )
@@ -36,12 +36,12 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).float().contiguous()
         y = rows.new_empty(len(rows), self.out_features)
-        self.kernels.library.md_linear(self.kernels.team, self.native, rows.data_ptr(), len(rows), y.data_ptr(), 0)
+        self.library.functions.md_linear(self.library.team, self.native, rows.data_ptr(), len(rows), y.data_ptr(), 0)
         return y.view(*x.shape[:-1], self.out_features).to(x.dtype)
 
 
-def _pack(kernels: Kernels, weight: Tensor) -> Tensor:
+def _pack(library: Library, weight: Tensor) -> Tensor:
     # The dot-product formats keep each output's two inputs side by side, so they move as one word.
     words = weight.view({torch.bfloat16: torch.int32, torch.int8: torch.int16}.get(weight.dtype, weight.dtype))
-    panels = words.view(-1, kernels.lanes, words.shape[1]).transpose(1, 2)
-    return kernels.arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
+    panels = words.view(-1, library.lanes, words.shape[1]).transpose(1, 2)
+    return library.arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels)

@@ -5,27 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minedraft.runtime.attention import Pages
-from minedraft.runtime.layout import Layout
-from minedraft.runtime.linear import PackedLinear
+from minedraft.protocol import Needs
+from minedraft.runtime.linears import take_joined
 from minedraft.runtime.native import abi
-from minedraft.runtime.native.kernels import Kernels
+from minedraft.runtime.native.library import Library
+from minedraft.runtime.native.linear import PackedLinear
+from minedraft.runtime.pages import Pages
+from minedraft.runtime.passes import Output, PagedPass
 
 
-def is_llama_shaped(config: Any) -> bool:
-    return (
-        config.model_type in ("llama", "mistral", "ministral", "qwen2", "qwen3")
-        and config.hidden_act == "silu"
-        and config.rope_parameters.get("partial_rotary_factor", 1) == 1
-        and not getattr(config, "quantization_config", None)
-    )
-
-
-class FusedForward:
+class NativeLlama:
     """Copies what it needs from `model`, and frees that model's linear layers as it goes."""
 
-    def __init__(self, model: Any, kernels: Kernels, dtype: torch.dtype, positions: int) -> None:
-        self._kernels = kernels
+    def __init__(self, model: Any, library: Library, dtype: torch.dtype, positions: int, needs: Needs) -> None:
+        self._library = library
         self._dtype = dtype
         self._referenced: list[object] = []  # the native structures hold only addresses
         self._pool: list[Pages] | None = None
@@ -36,32 +29,39 @@ class FusedForward:
         self._layers = (abi.Layer * len(body.layers))(*map(self._layer, body.layers))
         cosines, sines = body.rotary_emb(torch.empty(0), torch.arange(positions)[None])
         half = cosines.shape[-1] // 2
+        final = [len(body.layers) + 1] * (needs.final != "none")
+        self._taps = torch.tensor([*needs.taps, *final], dtype=torch.int32)
         self._native = abi.Llama(
             self._layers,
             self._floats(body.norm.weight),
             self._floats(torch.cat([cosines[0, :, :half], sines[0, :, :half]], dim=1)),
+            self._taps.data_ptr(),
             self._linear(model.lm_head),
             len(body.layers),
+            len(self._taps),
             model.config.rms_norm_eps,
         )
 
-    def __call__(self, tokens: Tensor, layout: Layout, pool: list[Pages]) -> Tensor:
-        if pool is not self._pool:
-            self._pool = pool
-            for layer, pages in zip(self._layers, pool, strict=True):
-                layer.attention = pages.native(self._heads, self._scale)
+    def __call__(self, tokens: Tensor, paged: PagedPass, _features: Tensor | None = None) -> Output:
+        layout = paged.layout
+        if paged.pool is not self._pool:
+            self._pool = paged.pool
+            for layer, pages in zip(self._layers, paged.pool, strict=True):
+                layer.attention = abi.Attention.of(pages, self._heads, self._scale)
         hidden = self._embeddings.index_select(0, tokens).float()
         logits = hidden.new_empty(len(layout.wanted), self._native.head.outputs)
-        self._kernels.library.md_llama(
-            self._kernels.team,
+        features = hidden.new_empty(len(hidden), len(self._taps) * hidden.shape[1]) if len(self._taps) else None
+        self._library.functions.md_llama(
+            self._library.team,
             self._native,
-            layout.native,
+            abi.Pass.of(layout),
             hidden.data_ptr(),
-            layout.wanted.ctypes.data,
+            layout.wanted.data_ptr(),
             len(logits),
             logits.data_ptr(),
+            abi.address(features),
         )
-        return logits
+        return Output(logits, features)
 
     def _layer(self, layer: Any) -> abi.Layer:
         attention, mlp = layer.self_attn, layer.mlp
@@ -82,11 +82,6 @@ class FusedForward:
         return copy.data_ptr()
 
     def _linear(self, *parts: Any) -> abi.Linear:
-        """Layers that share their input become one."""
-        weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
-        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-        packed = PackedLinear(self._kernels, weight, bias, self._dtype)
+        packed = PackedLinear(self._library, *take_joined(*parts), self._dtype)
         self._referenced.append(packed)
-        for part in parts:
-            part.weight = None
         return packed.native

@@ -1,0 +1,1 @@
+"""Distilling a drafting head from a target's own answers."""
