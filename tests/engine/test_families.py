@@ -8,11 +8,13 @@ import pytest
 import sentencepiece
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from minedraft.bench.workload import BUILT_IN_PROMPTS
 from minedraft.errors import StartupError
 from minedraft.runtime.generic import GenericForward
 from minedraft.runtime.layout import Span
+from minedraft.runtime.linears import pack_linears
 from minedraft.runtime.native.build import supported_instruction_sets
 from support import models
 from support.engines import Harness, load_worker
@@ -168,6 +170,33 @@ def test_gemma_with_a_vision_tower_serves_text(tmp_path, family):
     folder = models.save(models.tiny_model(config), tmp_path)
     answer = Harness(load_worker(folder)).generate(PROMPTS[0], ignore_eos=True)
     Oracle(folder).check(PROMPTS[0], answer.ids)
+
+
+def test_an_fp8_checkpoint_is_served_as_transformers_loads_it(tmp_path):
+    quantisation = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    folder = models.save(models.tiny_model(models.tiny_config(intermediate_size=96)), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if "proj" in name]:
+        tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 1 / 64)
+        tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": quantisation}))
+    verifier = load_worker(folder)
+    assert isinstance(verifier.model.forward, GenericForward)
+    Oracle(folder).check(PROMPTS[0], Harness(verifier).generate(PROMPTS[0], ignore_eos=True).ids)
+
+
+def test_a_linear_layer_of_another_class_is_left_as_it_is(tiny_pair):
+    class Quantised(torch.nn.Linear):
+        pass
+
+    layers = torch.nn.Sequential(Quantised(4, 4), torch.nn.Linear(4, 4)).requires_grad_(False)
+    own, x = layers[0], torch.randn(2, 4)
+    expected = layers(x)
+    pack_linears(layers, tiny_pair[0].model.kernels, torch.float32)
+    assert layers[0] is own
+    torch.testing.assert_close(layers(x), expected)
 
 
 def test_distilgpt2_drafts_for_gpt2():

@@ -136,7 +136,9 @@ def _cases(arguments: argparse.Namespace, peers: list[str]) -> list[Case]:
     else:
         loads = [(count, 0.0) for count in arguments.concurrency or ([] if arguments.request_rate else [4])]
         loads += [(0, rate) for rate in arguments.request_rate]
-        has_drafter = arguments.draft_model or arguments.speculative_config or not arguments.model
+        config = arguments.speculative_config
+        named = arguments.draft_model or config.get("model") or config.get("method") not in (None, "draft_model")
+        has_drafter = named or not arguments.model
         modes = arguments.modes or (_DEFAULT_MODES if has_drafter else ["plain"])
         own = [
             Case(mode, k, *load)

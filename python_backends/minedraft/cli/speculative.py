@@ -4,6 +4,7 @@ import argparse
 import json
 from typing import Any, get_args
 
+from minedraft.checkpoints.hub import is_local
 from minedraft.cli.progress import report
 from minedraft.errors import StartupError
 from minedraft.settings import MethodName
@@ -48,7 +49,7 @@ def speculative_flags(arguments: argparse.Namespace) -> dict[str, Any]:
             flags[_FLAGS[key]] = _method(value) if key == "method" else value
 
     method, model = flags.get("draft_method"), flags["draft_model"]
-    if method == "ngram" or (method is None and model in _NGRAM_NAMES):
+    if method == "ngram" or (method is None and model in _NGRAM_NAMES and not is_local(model)):
         if model not in (None, *_NGRAM_NAMES):
             raise StartupError(f"The ngram method has no model, and '{model}' is named.")
         flags.update(draft_method="ngram", draft_model="ngram")

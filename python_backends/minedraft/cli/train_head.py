@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="drafts to learn (default: %(default)s)",
     )
-    add("--num-layers", type=positive, default=2, metavar="N", help="of a dflash or dspark head (default: %(default)s)")
+    add("--num-layers", type=positive, default=1, metavar="N", help="of a dflash or dspark head (default: %(default)s)")
     add(
         "--draft-vocab-size",
         type=positive,
@@ -55,9 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the commonest tokens (default: %(default)s)",
     )
-    add("--epochs", type=positive_number, default=3.0, help="default: %(default)s")
+    add("--epochs", type=positive_number, default=2.0, help="default: %(default)s")
     add("--learning-rate", type=positive_number, default=1e-3, help="default: %(default)s")
-    add("--batch-size", type=positive, default=2, metavar="N", help="answers in a step (default: %(default)s)")
+    add("--batch-size", type=positive, default=1, metavar="N", help="answers in a step (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -13,8 +13,8 @@ from minedraft.checkpoints.heads import Head
 from minedraft.drafters.block import BlockNetwork
 from minedraft.drafters.chain import Chain, Eagle, Eagle3
 from minedraft.drafters.network import OwnNetwork
-from minedraft.drafters.weights import NETWORKS
 from minedraft.training.capture import Example
+from minedraft.training.initial import new_network
 from minedraft.training.unrolling import unroll_block, unroll_chain
 
 _DEPTH_WEIGHT = 0.6  # a later draft counts only if those before it pass
@@ -56,23 +56,7 @@ class Fitting:
         self._tap_spread, self._final_spread = spread[:-hidden], spread[-hidden:]
         self._whole_head = lesson.output_head.to(lesson.device, torch.float32)
         self._common_head = self._whole_head[lesson.common_ids]
-        self.network = self._new_network(head)
-
-    def _new_network(self, head: Head) -> OwnNetwork:
-        lesson = self._lesson
-        network = NETWORKS[head.network](head)
-        for name, parameter in network.named_parameters():
-            if parameter.ndim > 1:
-                nn.init.normal_(parameter, std=0.02)
-            elif name.endswith("bias"):
-                nn.init.zeros_(parameter)
-            elif name == "norm.weight" or name.endswith("final_layernorm.weight"):
-                parameter.data.copy_(self._final_spread)
-        network.embed_tokens.weight = nn.Parameter(lesson.embeddings.float(), requires_grad=False)
-        network.lm_head.weight = nn.Parameter(self._whole_head if network.d2t is None else self._common_head, False)
-        if network.d2t is not None:
-            network.d2t.copy_(lesson.common_ids - torch.arange(len(lesson.common_ids)))
-        return network.to(lesson.device)
+        self.network = new_network(head, lesson.embeddings, lesson.output_head, lesson.common_ids).to(lesson.device)
 
     def run(self, report: Callable[[float, float], object]) -> OwnNetwork:
         """`report` gets each step's loss, and the share of its first drafts that were the target's likeliest."""

@@ -38,28 +38,30 @@ def default_taps(target: Architecture) -> tuple[int, ...]:
 
 def new_config(method: str, target_name: str, target: Architecture, shape: Shape) -> dict[str, Any]:
     text, full = target.config.get_text_config(), min(target.layers, key=lambda layer: layer.head_dim)
-    rope = getattr(text, "rope_parameters", None) or {}
+    block = method in ("dflash", "dspark")
     layers = {
         # speculators has MTP and block heads only with Qwen3's layers.
         "model_type": "llama" if method.startswith("eagle") else "qwen3",
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
         "intermediate_size": getattr(text, "intermediate_size", None) or 4 * target.hidden_size,
-        "num_hidden_layers": shape.layers if method in ("dflash", "dspark") else 1,
+        "num_hidden_layers": shape.layers if block else 1,
         "num_attention_heads": text.num_attention_heads,
-        "num_key_value_heads": full.kv_heads,
+        # A block head starts out copying whole features, by position alone: see initial.py.
+        "num_key_value_heads": text.num_attention_heads if block else full.kv_heads,
+        "attention_bias": block,
         "head_dim": full.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": target.context,
-        "rope_theta": rope.get("rope_theta", 10_000.0),
+        "rope_theta": 10_000.0,
     }
     if method == "eagle":
         return {"architectures": ["LlamaForCausalLM"], "bias": True, **layers}
     own: dict[str, Any] = {} if method == "mtp" else {"draft_vocab_size": shape.draft_vocab_size}
     if method == "eagle3":
         own |= {"eagle_aux_hidden_state_layer_ids": list(shape.taps), "norm_before_residual": True}
-    elif method != "mtp":
+    elif block:
         own |= {"aux_hidden_state_layer_ids": list(shape.taps), "mask_token_id": shape.mask_token}
         own |= {"sample_from_anchor": method == "dspark", "block_size": shape.drafts + (method == "dflash")}
     if method == "dspark":
