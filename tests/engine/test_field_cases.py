@@ -126,6 +126,10 @@ def test_case_7_a_drafter_with_a_shorter_context_stops_drafting(twins, small_ora
     assert 0 < answer.request.draft_tokens <= 32 - len(count)
 
 
+def drafting_with(model):
+    return DrafterWorker(Stepping(model, functools.partial(step_with_model, model)))
+
+
 def test_case_8_embedding_tables_padded_differently(twins, small_oracle, tmp_path):
     padded = copy.deepcopy(small_oracle.model)
     padded.resize_token_embeddings(49_280, mean_resizing=False)
@@ -140,7 +144,7 @@ def test_case_8_embedding_tables_padded_differently(twins, small_oracle, tmp_pat
     Oracle(str(tmp_path)).check(prompt, answer.ids, **parameters)
     assert max(answer.ids[:-4]) >= 49_152 and answer.acceptance > 0
 
-    answer = Harness(twins[0], DrafterWorker(worker.model)).generate(
+    answer = Harness(twins[0], drafting_with(worker.model)).generate(
         prompt, max_tokens=24, ignore_eos=True, **parameters
     )
     small_oracle.check(prompt, answer.ids, **parameters)
@@ -167,8 +171,8 @@ def first_tokens(pair, target_logits, draft_logits, draws, **sampling):
     def always(model, row):
         return dataclasses.replace(model, forward=lambda _, paged, __: Output(row.repeat(len(paged.layout.wanted), 1)))
 
-    verifier, model = VerifierWorker(always(pair[0].model, target_logits)), always(pair[1].method.model, draft_logits)
-    drafter = DrafterWorker(Stepping(model, functools.partial(step_with_model, model)))
+    verifier = VerifierWorker(always(pair[0].model, target_logits))
+    drafter = drafting_with(always(pair[1].method.model, draft_logits))
     rows = [Row(0, [0], [0], 1, sampling=Sampling(temperature=1.0, seed=seed, **sampling)) for seed in range(draws)]
     _, drafts = drafter.draft(Batch(rows, target_vocab_size=len(target_logits)), [])
     for offset, row in enumerate(rows):

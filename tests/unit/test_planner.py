@@ -1,9 +1,14 @@
 """`auto`, `ahead` and trimming on simulated costs: deterministic, with no clock involved."""
 
+import msgspec
 import pytest
 
 from minedraft.bench.simulation import SimulatedWorker, Simulation, Traffic
+from minedraft.protocol import Needs
 from minedraft.scheduling.costs import CostLearner, CostProfile, Work
+from minedraft.scheduling.planner import Planner
+from minedraft.scheduling.scheduler import Scheduler
+from minedraft.scheduling.sequence import Sequence
 from minedraft.scheduling.step import Mode, Plan
 from minedraft.scheduling.trimming import trim
 from minedraft.settings import EngineSettings
@@ -50,6 +55,18 @@ def test_a_useless_drafter_costs_little(concurrency, shared):
     """Field case 30."""
     load = traffic(concurrency, acceptance=0, honest_confidence=False)
     assert simulation("auto", shared=shared).run(load).throughput >= 0.95 * simulation("plain").run(load).throughput
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_useless_head_is_fed_only_where_that_costs_the_verifier_nothing(shared):
+    head = msgspec.structs.replace(SimulatedWorker(DRAFTER, f"cuda:{int(not shared)}").info(), needs=Needs(final="all"))
+    infos = SimulatedWorker(VERIFIER, "cuda:0").info(), head
+    scheduler = Scheduler(EngineSettings(), *infos)
+    planner = Planner(EngineSettings(), scheduler, *infos)
+    planner.acceptance.observe([([0.5], 1, 0)] * 400)
+    scheduler.add(Sequence([1], 100))
+    scheduler.admit()
+    assert planner.plan() == Plan(Mode.PLAIN, drafter_off=shared)
 
 
 def test_speculation_returns_when_the_drafter_becomes_useful():

@@ -22,6 +22,7 @@ from minedraft.settings import WorkerSettings
 
 TIMEOUT_SECONDS = 30.0
 _FAILURE = "failure"
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before torch 2.13
 
 
 class Ranks:
@@ -71,7 +72,7 @@ class Ranks:
         if not len(own):
             return own.new_empty(0, self.size * own.shape[1])
         every = own.new_empty(self.size * len(own), own.shape[1])
-        dist.all_gather_into_tensor(every, own.contiguous())
+        _all_gather(every, own.contiguous())
         return every.view(self.size, *own.shape).transpose(0, 1).flatten(1)
 
     def counts(self, own: int) -> list[int]:

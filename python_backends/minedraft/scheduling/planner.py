@@ -16,6 +16,7 @@ _REPLAN_STEPS = 4
 _EXTRA_DRAFTS = 2  # beyond the best fixed k, for the rows whose confidence holds up
 _RETRY_SHARE = 0.02  # of the time in `plain`, spent on seeing whether the drafter has become useful
 _RETRY_ROUNDS = 8
+_FEEDING_SHARE = 0.03  # of a pass of the verifier
 _USUAL_ANSWER = 128  # tokens
 _PREFILL_TOKENS = 128  # the size at which prefill costs are compared
 
@@ -105,11 +106,16 @@ class Planner:
             best[Mode.SEQUENTIAL] = max(best[Mode.SEQUENTIAL], *trimmed)
         mode = max(best, key=lambda each: best[each][0] * (_SWITCH_GAIN if each is self._plan.mode else 1))
         rate, k = best[mode]
-        if mode is Mode.PLAIN:
-            return Plan(mode)
+        if rate <= best[Mode.PLAIN][0]:  # no margin keeps a mode that loses to drafting nothing
+            return Plan(Mode.PLAIN, drafter_off=self._feeding_is_dear(forecast))
         if mode is Mode.AHEAD:  # it needs whole rounds to pass, so it keeps their length
             return Plan(mode, k, calibration=self.acceptance.calibration, prefill_ratio=self._prefill_ratio())
         return self._adaptive(forecast, mode, k, rate)
+
+    def _feeding_is_dear(self, forecast: Forecast) -> bool:
+        """A head is kept up to date while it rests, unless that would slow the verifier."""
+        rows = forecast.requests
+        return forecast.fed and self._shared and forecast.draft(rows, 1) > _FEEDING_SHARE * forecast.verify(rows, rows)
 
     def _adaptive(self, forecast: Forecast, mode: Mode, k: int, rate: float) -> Plan:
         """Time is worth `rate` tokens a second: a token is drafted, and then verified, while it earns its time."""

@@ -19,6 +19,7 @@ from minedraft.training.unrolling import unroll_block, unroll_chain
 
 _DEPTH_WEIGHT = 0.6  # a later draft counts only if those before it pass
 _TEACHER_TEMPERATURE = 0.7  # most of what is verified is near the top of the distribution
+_WARM_UP_SHARE, _DECAY_SHARE = 0.05, 0.6  # of the steps
 _WHOLE_VOCABULARY_SHARE = 0.1  # of the steps, at the end, for a format that cannot store a reduced vocabulary
 
 
@@ -66,10 +67,9 @@ class Fitting:
         queue: list[Example] = []
         for step in range(lesson.steps):
             done = step / lesson.steps
-            optimiser.param_groups[0]["lr"] = lesson.learning_rate * min(
-                1, (done + 1 / lesson.steps) / 0.05, (1 - done) / 0.6
-            )
-            whole = network.d2t is None and (done >= 1 - _WHOLE_VOCABULARY_SHARE or isinstance(network, BlockNetwork))
+            rate = min(1, (step + 1) / lesson.steps / _WARM_UP_SHARE, (1 - done) / _DECAY_SHARE)
+            optimiser.param_groups[0]["lr"] = lesson.learning_rate * rate
+            whole = network.d2t is None and done >= 1 - _WHOLE_VOCABULARY_SHARE
             loss = agreement = 0.0
             for _ in range(lesson.batch_size):
                 queue = queue or chance.sample(lesson.examples, len(lesson.examples))
