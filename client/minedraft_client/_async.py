@@ -10,7 +10,7 @@ from typing_extensions import Self, Unpack
 
 from minedraft_client import _wire
 from minedraft_client._errors import ClientError, DeadlineExceededError
-from minedraft_client._types import Completion, Message, Parameters, Prompt
+from minedraft_client._types import Completion, Message, Parameters, Prompt, ServerInfo
 
 Chunks = AsyncGenerator[Completion, None]
 
@@ -63,10 +63,11 @@ class AsyncClient:
         *,
         timeout: float | None = None,
         headers: Mapping[str, str] | None = None,
+        api_key: str | None = None,
     ) -> None:
         self._endpoint = _wire.Endpoint.parse(url)
         self._timeout = timeout
-        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
+        self._headers = _wire.headers_for(self._endpoint, headers, api_key)
         self._connection: Any = None  # a gRPC channel or an aiohttp session
 
     async def generate(
@@ -82,10 +83,20 @@ class AsyncClient:
         return await self.generate(messages, timeout=timeout, **parameters)
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> AsyncStream:
+        return self._stream(_wire.inputs_for(prompt, parameters), timeout)
+
+    async def describe(
+        self, chat_template_kwargs: Mapping[str, Any] | None = None, *, timeout: float | None = None
+    ) -> ServerInfo:
+        answer = await anext(self._stream(_wire.question("describe", chat_template_kwargs), timeout))
+        return _wire.server_info(answer.text)
+
+    async def check_health(self, *, timeout: float | None = None) -> None:
+        await anext(self._stream(_wire.question("health"), timeout))
+
+    def _stream(self, inputs: dict[str, Any], timeout: float | None) -> AsyncStream:
         chunks = self._grpc_chunks if self._endpoint.over_grpc else self._http_chunks
-        return AsyncStream(
-            chunks(_wire.inputs_for(prompt, parameters), self._timeout if timeout is None else timeout), self._endpoint
-        )
+        return AsyncStream(chunks(inputs, self._timeout if timeout is None else timeout), self._endpoint)
 
     async def close(self) -> None:
         if self._connection is not None:

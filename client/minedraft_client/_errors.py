@@ -1,9 +1,16 @@
+import re
+
+
 class ClientError(Exception):
     """A request failed."""
 
 
 class InvalidRequestError(ClientError, ValueError):
     """The request is at fault; the message names the field."""
+
+
+class AuthenticationError(ClientError):
+    """The server wants another `api_key`."""
 
 
 class UnavailableError(ClientError):
@@ -19,7 +26,14 @@ class DeadlineExceededError(ClientError, TimeoutError):
 
 def from_message(message: str, default: type[ClientError] = ClientError) -> ClientError:
     """The server starts its messages with their code, since a gRPC stream carries none."""
-    for code, kind in (("INVALID_ARG: ", InvalidRequestError), ("UNAVAILABLE: ", UnavailableError)):
+    kinds: dict[str, type[ClientError]] = {
+        "INVALID_ARG: ": InvalidRequestError,
+        "UNAVAILABLE: ": UnavailableError,
+        "DEADLINE_EXCEEDED: ": DeadlineExceededError,
+    }
+    for code, kind in kinds.items():
         if message.startswith(code):
             return kind(message.removeprefix(code))
+    if re.search(r"(API|protocol) is restricted", message):  # Triton's words
+        return AuthenticationError("the API key is missing or wrong")
     return default(message)

@@ -12,7 +12,7 @@ from typing_extensions import Self, Unpack
 
 from minedraft_client import _wire
 from minedraft_client._errors import ClientError, DeadlineExceededError
-from minedraft_client._types import Completion, Message, Parameters, Prompt
+from minedraft_client._types import Completion, Message, Parameters, Prompt, ServerInfo
 
 Chunks = Generator[Completion, None, None]
 
@@ -73,10 +73,11 @@ class Client:
         *,
         timeout: float | None = None,
         headers: Mapping[str, str] | None = None,
+        api_key: str | None = None,
     ) -> None:
         self._endpoint = endpoint = _wire.Endpoint.parse(url)
         self._timeout = timeout
-        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
+        self._headers = _wire.headers_for(self._endpoint, headers, api_key)
         self._channel: Any = None
         if endpoint.over_grpc and endpoint.secure:
             self._channel = grpc.secure_channel(endpoint.address, grpc.ssl_channel_credentials(), _wire.CHANNEL_OPTIONS)
@@ -95,7 +96,18 @@ class Client:
         return self.generate(messages, timeout=timeout, **parameters)
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> Stream:
-        inputs = _wire.inputs_for(prompt, parameters)
+        return self._stream(_wire.inputs_for(prompt, parameters), timeout)
+
+    def describe(
+        self, chat_template_kwargs: Mapping[str, Any] | None = None, *, timeout: float | None = None
+    ) -> ServerInfo:
+        return _wire.server_info(next(self._stream(_wire.question("describe", chat_template_kwargs), timeout)).text)
+
+    def check_health(self, *, timeout: float | None = None) -> None:
+        """Raises `UnavailableError`, with the reason, unless the server can generate."""
+        next(self._stream(_wire.question("health"), timeout))
+
+    def _stream(self, inputs: dict[str, Any], timeout: float | None) -> Stream:
         timeout = self._timeout if timeout is None else timeout
         if self._channel is None:
             exchange = _HttpExchange(self._endpoint, timeout)

@@ -31,6 +31,19 @@ class Parameters(TypedDict, total=False):
     add_special_tokens: bool
     logprobs: int | None
     chat_template_kwargs: Mapping[str, Any]
+    structured_outputs: Mapping[str, Any]
+    response_format: Mapping[str, Any]
+    id: str
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """A server of an earlier release gives only these defaults."""
+
+    model: str = "orchestrator"  # the name that it is served under
+    max_model_len: int | None = None
+    generation_prompt: str = ""  # what the chat template puts after a user's message
+    template_takes_tools: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,10 +19,15 @@ from minedraft_client._errors import (
     UnavailableError,
     from_message,
 )
-from minedraft_client._types import Choice, Completion, Parameters, Prompt, TokenLogprob
+from minedraft_client._types import Choice, Completion, Parameters, Prompt, ServerInfo, TokenLogprob
 
 MODEL = "orchestrator"
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_reconnect_backoff_ms", 2000),  # by default a server that is back goes unnoticed for two minutes
+]
+_OWN_PREFIX = "minedraft_"
 _SWITCHES = ("finish_reason", "logprobs", "num_input_tokens", "token_ids", "perf_metrics")
 _OUTPUTS = (
     "text_output",
@@ -51,6 +56,23 @@ class Endpoint:
         return cls(parts.scheme.startswith("grpc"), parts.scheme.endswith("s"), parts.netloc, path)
 
 
+def headers_for(endpoint: Endpoint, headers: Mapping[str, str] | None, api_key: str | None) -> dict[str, str]:
+    name = "triton-grpc-protocol-authorization" if endpoint.over_grpc else "authorization"
+    given = {name.lower(): value for name, value in (headers or {}).items()}
+    return {name: f"Bearer {api_key}", **given} if api_key else given
+
+
+def question(name: str, chat_template_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """For the orchestrator itself, which answers with text. An earlier release knows only the ping."""
+    parameters = json.dumps({"chat_template_kwargs": chat_template_kwargs}, default=dict)
+    return {"sampling_parameters": parameters, f"{_OWN_PREFIX}ping": True, f"{_OWN_PREFIX}{name}": True}
+
+
+def server_info(text: str) -> ServerInfo:
+    told = json.loads(text or "{}")
+    return ServerInfo(**{field.name: told[field.name] for field in fields(ServerInfo) if field.name in told})
+
+
 def inputs_for(prompt: Prompt, parameters: Parameters) -> dict[str, Any]:
     """Every request streams: only then can the server notice, over HTTP, that its client has gone."""
     inputs: dict[str, Any] = {"stream": True, **{f"return_{name}": True for name in _SWITCHES}}
@@ -74,6 +96,9 @@ def inputs_for(prompt: Prompt, parameters: Parameters) -> dict[str, Any]:
 def grpc_request(inputs: dict[str, Any]) -> Any:
     request = service_pb2.ModelInferRequest(model_name=MODEL)
     for name, value in inputs.items():
+        if name.startswith(_OWN_PREFIX):
+            request.parameters[name].bool_param = value
+            continue
         if isinstance(value, str):
             array = np.array([value.encode()], dtype=object)
             raw = serialize_byte_tensor(array).item()
@@ -91,7 +116,7 @@ def grpc_chunk(response: Any) -> Completion:
     if response.error_message:
         raise from_message(response.error_message)
     result = InferResult(response.infer_response)
-    lists = {name: result.as_numpy(name).tolist() for name in _OUTPUTS}
+    lists = {output.name: result.as_numpy(output.name).tolist() for output in response.infer_response.outputs}
     return _chunk(
         {name: [item.decode() if isinstance(item, bytes) else item for item in items] for name, items in lists.items()}
     )
@@ -100,7 +125,7 @@ def grpc_chunk(response: Any) -> Completion:
 def grpc_error(error: Any, endpoint: Endpoint) -> ClientError:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceededError()
-    if error.code() == grpc.StatusCode.UNAVAILABLE:
+    if error.code() == grpc.StatusCode.UNAVAILABLE and "is restricted" not in str(error.details()):
         return unreachable(endpoint, error.details())
     return from_message(error.details() or str(error.code()))
 
@@ -112,7 +137,7 @@ def http_chunk(line: bytes) -> Completion | None:
     if "error" in event:
         raise from_message(event["error"])
     # Triton writes a tensor of one element as a scalar.
-    return _chunk({name: event[name] if isinstance(event[name], list) else [event[name]] for name in _OUTPUTS})
+    return _chunk({name: value if isinstance(value, list) else [value] for name, value in event.items()})
 
 
 def http_error(status: int, body: bytes) -> ClientError:
@@ -134,6 +159,8 @@ def cut_off(endpoint: Endpoint) -> UnavailableError:
 
 
 def _chunk(outputs: dict[str, list[Any]]) -> Completion:
+    if "token_ids" not in outputs:  # the answer to a `question`
+        return Completion([Choice(outputs["text_output"][0], [], "stop", None)], 0, 0, 0)
     columns = (outputs[name] for name in ("text_output", "token_ids", "finish_reason", "logprobs"))
     choices = [
         Choice(text, json.loads(ids), None if reason == "None" else reason, _logprobs(logprobs))

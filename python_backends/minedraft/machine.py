@@ -120,3 +120,11 @@ def available_memory(root: Path = CGROUP_ROOT) -> int:
 
 def gigabytes(count: float) -> str:
     return f"{count / 1e9:.1f} GB"
+
+
+def is_alive(process: psutil.Process) -> bool:
+    """Triton leaves a dead model's process a zombie."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

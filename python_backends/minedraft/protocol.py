@@ -5,6 +5,7 @@ orchestrator forwards unread; a row finds its own at an offset into the forwarde
 end to end. The target's features travel the other way in the same manner.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
@@ -15,6 +16,14 @@ MAX_DRAFT_TENSORS = 2
 MOST_DRAFTS = 32
 # The passes that a worker times as it starts, for as long as they are quick.
 WARM_UP_TOKENS = (1, 4, 6, 12, 24, 48, 96, 192, 384)
+
+
+class Grammar(msgspec.Struct, frozen=True, array_like=True):
+    key: int  # the request's own, for a worker's cache
+    text: str  # in llguidance's form
+    end_ids: tuple[int, ...]  # allowed wherever the answer is complete
+    folder: str  # of the target's tokenizer, which a head lacks
+    vocab_size: int
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -34,6 +43,11 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     end_ids: tuple[int, ...] = ()  # banned at positions below `min_length`
     min_length: int = 0
     logprobs: int | None = None
+    grammar: Grammar | None = None
+
+    @property
+    def needs_history(self) -> bool:
+        return self.penalised or self.grammar is not None
 
     @property
     def penalised(self) -> bool:
@@ -64,7 +78,7 @@ class Row(msgspec.Struct, array_like=True):
     draft_offset: int = 0
     num_drafts: int = 0
     sampling: Sampling = Sampling()
-    history: list[int] = []  # the tokens before `start`, only where penalties need them
+    history: list[int] = []  # the tokens before `start`, only where `sampling` needs them
     keep_features: bool = False  # for the verifier
     feature_offset: int = 0  # for the drafter, in positions
     feature_row: int = 0  # among the verifier's rows that kept features
@@ -77,6 +91,7 @@ class Row(msgspec.Struct, array_like=True):
 class Batch(msgspec.Struct):
     rows: list[Row]
     epoch: int = 0  # of the worker whose KV the rows count on
+    timeout: float = math.inf  # seconds, after which the worker counts as hung
     # The rest is for the drafter.
     target_vocab_size: int = 0
     stop_below: float = 0.0  # a row stops once the chance that all its drafts pass is lower
@@ -111,6 +126,7 @@ class TokenLogprobs(msgspec.Struct, array_like=True):
 class Verdict(msgspec.Struct):
     tokens: list[list[int]]  # for each row: the accepted drafts and the verifier's own token
     logprobs: dict[int, list[TokenLogprobs]] = {}  # by row
+    dead_ends: dict[int, str] = {}  # by row: why its grammar cannot go on. Its token means nothing
     feature_counts: list[int] = []  # for each row, if any kept features: its confirmed positions
     seconds: float = 0.0
 
@@ -131,6 +147,7 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int
     num_blocks: int
     epoch: int = 0  # new each time that the worker is loaded
+    pid: int = 0
     weight_bytes: int = 0
     kv_bytes_per_token: int = 0
     kernels: str = ""

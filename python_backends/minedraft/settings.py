@@ -11,8 +11,10 @@ from minedraft.errors import StartupError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMAT_VERSION = 1
+OWNER_KEY_VARIABLE = "MINEDRAFT_OWNER_KEY"  # by which an orchestrator knows the process that started its server
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 DraftCount = Annotated[int, msgspec.Meta(ge=0, le=32)]
 ModeName = Literal["auto", "plain", "sequential", "parallel", "ahead"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16", "int8"]
@@ -61,6 +63,11 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     enable_prefix_caching: bool = True
     served_model_name: str | None = None
     use_drafter: bool = True
+    max_queued_requests: Annotated[int, msgspec.Meta(ge=0)] = 1024
+    max_queued_tokens: Positive = 1 << 21
+    max_prompt_bytes: Positive | None = None
+    request_timeout: Seconds = 3600.0
+    worker_timeout: Seconds = 60.0
     bench_controls: bool = False
 
     def __post_init__(self) -> None:

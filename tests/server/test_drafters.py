@@ -51,7 +51,7 @@ def test_eagle3_over_two_ranks_equals_one_rank_and_a_dead_rank_is_an_error(tmp_p
             assert served.probe.control().verifier.sharded_bytes == (split // 2, split // 2)
             assert split > 0.9 * sum(each.nbytes for each in tensors.values())
 
-            (follower,) = served.probe.processes()["verifier"].children()
+            (follower,) = served.server.processes()["verifier"].children()
             follower.kill()
             with pytest.raises(UnavailableError, match="tensor parallelism has stopped"):
                 client.generate([5, 6])

@@ -88,7 +88,7 @@ def test_the_manifests_drain_ends_only_when_no_request_is_left(tiny_server):
 
 def test_workers_keep_to_their_cores_and_rest_when_idle(tiny_server):
     tiny_server.settled()
-    processes, report = tiny_server.probe.processes(), tiny_server.probe.control()
+    processes, report = tiny_server.server.processes(), tiny_server.probe.control()
     cores = {}
     for name in ("verifier", "drafter"):
         threads = processes[name].threads()

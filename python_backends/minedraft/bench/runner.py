@@ -13,13 +13,14 @@ import msgspec
 
 from minedraft import machine
 from minedraft.bench.load import Sender, Timing, drive, own_sender, peer_sender
-from minedraft.bench.probe import Probe, Scrape
+from minedraft.bench.probe import Probe
 from minedraft.bench.results import FORMAT_VERSION, CaseResult, Profile, Results, Run, WorkerProfile
 from minedraft.bench.workload import Case, Prompt, Workload, load_prompts
 from minedraft.checkpoints.vocabulary import load_tokenizer
 from minedraft.engine import metrics as names
 from minedraft.engine.control import Report
 from minedraft.engine.recorder import StepTiming
+from minedraft.launch.http import Scrape
 from minedraft.launch.server import Server
 from minedraft.protocol import WorkerInfo
 from minedraft.scheduling.costs import CostProfile

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from minedraft.cli.deployment import add_deployment_arguments, add_tritonserver_argument, deployment_from, given
 from minedraft.cli.progress import report
-from minedraft.cli.values import positive, positive_number
+from minedraft.cli.values import add_api_key_argument, positive, positive_number
 from minedraft.errors import MineDraftError
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.server import running_server
@@ -18,6 +18,7 @@ from minedraft_client import Client, Completion, InvalidRequestError, Message, P
 def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     """For the commands that ask a server for answers, and start one if none is named."""
     parser.add_argument("--url", help="a running server: grpc://HOST:PORT or http://HOST:PORT (default: start one)")
+    add_api_key_argument(parser, "of the server at --url")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     add = parser.add_argument_group("sampling").add_argument
     add("--max-tokens", type=positive, default=512, metavar="N", help="default: %(default)s")
@@ -47,7 +48,7 @@ def connected(arguments: argparse.Namespace) -> Iterator[Client]:
         elif arguments.model or arguments.draft_model or arguments.mode:
             raise MineDraftError("The server at --url has its models; leave out --model, --draft-model and --mode.")
         try:
-            client = Client(url, timeout=arguments.timeout)
+            client = Client(url, timeout=arguments.timeout, api_key=arguments.api_key)
         except ValueError as error:
             raise MineDraftError(str(error)) from None
         yield stack.enter_context(client)

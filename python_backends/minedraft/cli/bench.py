@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import sys
 from pathlib import Path
 from typing import get_args
 
@@ -86,6 +87,8 @@ def run(arguments: argparse.Namespace) -> None:
         max_num_seqs=arguments.max_num_seqs or max(EngineSettings().max_num_seqs, *(case.concurrency for case in own)),
         enable_prefix_caching=bool(arguments.enable_prefix_caching),  # or each repeat would find the last one's prompts
         bench_controls=True,
+        max_queued_requests=sys.maxsize,  # the load is the user's own, and a refusal would end the run
+        max_queued_tokens=sys.maxsize,
     )
     workload = Workload(*(getattr(arguments, name) for name in Workload.__struct_fields__))
 

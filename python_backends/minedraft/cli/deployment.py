@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from minedraft.checkpoints.hub import is_local
 from minedraft.cli.speculative import speculative_flags
-from minedraft.cli.values import json_object, positive
+from minedraft.cli.values import json_object, positive, positive_number
 from minedraft.errors import StartupError
 from minedraft.launch.placement import gpu_count, place
 from minedraft.machine import Device
@@ -45,7 +45,7 @@ def add_deployment_arguments(parser: argparse.ArgumentParser, *, with_plan: bool
     )
     add("--target-device", metavar="DEVICE", help="cuda:0, cuda:0,1, cpu, or cores: cpu:0, cpu:0-5")
     add("--draft-device", metavar="DEVICE", help="the same, for the drafter")
-    add("--served-model-name", help="the model_name label of the metrics")
+    add("--served-model-name", help="its name in the OpenAI API and in the metrics")
 
     add = parser.add_argument_group("GPUs").add_argument
     add(
@@ -95,6 +95,26 @@ def add_deployment_arguments(parser: argparse.ArgumentParser, *, with_plan: bool
     add("--num-kv-blocks", type=positive, metavar="N", help="the verifier's pool")
     add("--draft-num-kv-blocks", type=positive, metavar="N", help="the drafter's pool")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=None)
+
+    add = parser.add_argument_group("limits").add_argument
+    for name, kind, unit, meaning in (
+        ("max_queued_requests", int, "N", "open requests beyond --max-num-seqs"),
+        ("max_queued_tokens", positive, "N", "prompt tokens that wait for their first pass"),
+        ("request_timeout", positive_number, "SECONDS", "the longest that a request may take"),
+        ("worker_timeout", positive_number, "SECONDS", "after which a silent worker is reloaded"),
+    ):
+        add(
+            f"--{name.replace('_', '-')}",
+            type=kind,
+            metavar=unit,
+            help=f"{meaning} (default: {getattr(_DEFAULTS, name):.0f})",
+        )
+    add(
+        "--max-prompt-bytes",
+        type=positive,
+        metavar="N",
+        help="default: 32 for each token of the context, and at least 256 KiB",
+    )
 
 
 def add_tritonserver_argument(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,11 @@
 """Write a model repository for a stock tritonserver."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from minedraft.cli.deployment import add_deployment_arguments, deployment_from
+from minedraft.launch.access import Access
 from minedraft.launch.repository import server_flags, write_repository
 
 
@@ -22,5 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         f"Wrote {arguments.directory}: {', '.join(f'{role} on {worker.device}' for role, worker in workers if worker)}."
     )
-    command = " ".join(["tritonserver", f"--model-repository {arguments.directory}", *server_flags(deployment)])
+    command = shlex.join(
+        ["tritonserver", "--model-repository", str(arguments.directory), *server_flags(deployment), *Access().flags()]
+    )
     print(f"With minedraft-triton in Triton's Python, run: {command}")

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from minedraft.cli import bench, chat, export, generate, plan, serve, train_head
+from minedraft.cli import bench, chat, export, gateway, generate, health, plan, serve, train_head
 from minedraft.errors import MineDraftError
 from minedraft_client import ClientError
 
 _COMMANDS = {
     "serve": serve,
+    "gateway": gateway,
+    "health": health,
     "generate": generate,
     "chat": chat,
     "export": export,

@@ -1,8 +1,9 @@
-"""Parsers for the values of flags."""
+"""Parsers for the values of flags, and flags that unlike commands share."""
 
 import argparse
 import contextlib
 import json
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,3 +35,13 @@ def positive_number(text: str) -> float:
 
 def list_of(kind: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return lambda text: [kind(part.strip()) for part in text.split(",")]
+
+
+def add_api_key_argument(parser: argparse.ArgumentParser, meaning: str) -> None:
+    default = os.environ.get("MINEDRAFT_API_KEY") or None
+    parser.add_argument("--api-key", default=default, metavar="KEY", help=f"{meaning} (default: $MINEDRAFT_API_KEY)")
+
+
+def add_grace_argument(parser: argparse.ArgumentParser) -> None:
+    meaning = "that open requests get after SIGTERM (default: %(default)s)"
+    parser.add_argument("--shutdown-timeout", type=positive_number, default=30, metavar="SECONDS", help=meaning)

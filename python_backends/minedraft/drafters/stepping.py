@@ -1,5 +1,6 @@
 """The round of every method with a network: take the committed tokens in, then make one draft after another."""
 
+import contextlib
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from minedraft.drafters.loop_graphs import LoopGraphs
 from minedraft.drafters.method import Drafted, State, Stepper, Turn
-from minedraft.errors import WorkerError
-from minedraft.protocol import Batch, Row, WorkerInfo, chance
+from minedraft.errors import GrammarError, WorkerError
+from minedraft.protocol import Batch, Row, Sampling, WorkerInfo, chance
 from minedraft.runtime.layout import Layout, Span, block_tables, upload
 from minedraft.runtime.model import Model
-from minedraft.sampling.picking import Pick, penalty_context, pick_tokens
+from minedraft.sampling.grammar import Matchers
+from minedraft.sampling.picking import Pick, answer_so_far, penalty_context, pick_tokens
+from minedraft.sampling.processors import keep_allowed
 
 
 class Stepping:
@@ -21,6 +24,7 @@ class Stepping:
     def __init__(self, model: Model, step: Stepper, features: Tensor | None = None) -> None:
         self.model, self.step, self._features = model, step, features
         self.loops: LoopGraphs | None = None
+        self._matchers = Matchers()
 
     @property
     def info(self) -> WorkerInfo:
@@ -54,16 +58,32 @@ class Stepping:
             Pick(row.sampling, row.end + fed, penalty_context(row, tokens, edges[index], edges[index + 1]))
             for index, row in zip(live, drafted, strict=True)
         ]
-        loop = self.loops if self.loops and self.loops.fits(drafted) else self._loop
-        made, own = loop(batch, drafted, state, anchors, picks)
+        self._matchers.next_call()
+        if self.loops and self.loops.fits(drafted):  # a graph cannot ask a grammar, which can only cost drafts
+            made, own = self.loops(batch, drafted, state, anchors, picks)
+        else:
+            answers = {
+                place: answer_so_far(rows[index], tokens[edges[index] : edges[index + 1]].tolist())
+                for place, index in enumerate(live)
+                if rows[index].sampling.grammar
+            }
+            made, own = self._loop(batch, drafted, state, anchors, picks, answers)
         for index, values in zip(live, own, strict=True):
             confidences[index] = values
         if len(live) < len(rows):
             made = made.new_zeros(len(rows), made.shape[1]).index_copy_(0, upload(live, model.device).long(), made)
         return made, confidences
 
-    def _loop(self, batch: Batch, rows: list[Row], first: Tensor, previous: Tensor, picks: list[Pick]) -> Drafted:
-        """Without a graph, a row can leave as soon as its confidence falls."""
+    def _loop(
+        self,
+        batch: Batch,
+        rows: list[Row],
+        first: Tensor,
+        previous: Tensor,
+        picks: list[Pick],
+        answers: dict[int, list[int]],
+    ) -> Drafted:
+        """Without a graph, a row can leave as soon as its confidence falls. `answers` has the rows with a grammar."""
         model, count = self.model, max(row.picks for row in rows)
         drafts = previous.new_zeros(len(rows), count)
         confidences: list[list[float]] = [[] for _ in rows]
@@ -78,7 +98,13 @@ class Stepping:
             turn = Turn(depth, count, previous, model.paged(Layout.uniform(lasts + depth, tables)))
             scores, state, stated = self.step(state, turn)
             now = [_deeper(picks[index], drafts, index, depth) for index in live]
-            previous, confidence = pick_tokens(model.kernels, scores[:, : batch.target_vocab_size], now)
+            scores = scores[:, : batch.target_vocab_size]
+            for place, index in enumerate(live):
+                if index in answers:
+                    self._constrain(
+                        scores[place], rows[index].sampling, answers[index] + drafts[index, :depth].tolist()
+                    )
+            previous, confidence = pick_tokens(model.kernels, scores, now)
             drafts[places, depth] = previous
             for index, value in zip(live, (confidence if stated is None else stated).tolist(), strict=True):
                 confidences[index].append(value)
@@ -93,6 +119,13 @@ class Stepping:
                 )
                 live, state = going, tuple(rest)
         return drafts, confidences
+
+    def _constrain(self, scores: Tensor, sampling: Sampling, answer: list[int]) -> None:
+        """Past the grammar's end, or where a head's smaller vocabulary has no allowed token, any draft will do."""
+        with contextlib.suppress(GrammarError):
+            keep_allowed(scores, self._matchers.allowed(sampling, answer))
+            if scores.max() == -torch.inf:
+                scores.zero_()
 
     def _unpack(self, batch: Batch, sent: Tensor) -> Tensor:
         """A row for each token of the batch. Where only a sequence's last has the final state, the others repeat it."""

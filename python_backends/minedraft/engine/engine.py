@@ -1,81 +1,151 @@
-"""One step at a time: schedule, call both workers at once, commit, report."""
+"""One step at a time: schedule, call both workers at once, commit, report. It outlives either worker."""
 
 import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 
 from minedraft.engine import metrics as names
+from minedraft.engine.drafter_calls import DrafterCalls
 from minedraft.engine.pairing import check_pair
 from minedraft.engine.recorder import Recorder, StepTiming
+from minedraft.engine.recovery import LossListener, Standing, patience
 from minedraft.engine.request import Choice, Request
-from minedraft.errors import WorkerError
-from minedraft.protocol import Drafter, Forwarded, Proposal, Verdict, Verifier
+from minedraft.errors import DeadlineError, InvalidRequestError, UnavailableError, WorkerError, WorkerLostError
+from minedraft.protocol import Batch, Drafter, Forwarded, Proposal, Row, Verdict, Verifier, WorkerInfo
 from minedraft.scheduling.planner import Planner
 from minedraft.scheduling.scheduler import Scheduler
-from minedraft.scheduling.sequence import Sequence
-from minedraft.scheduling.step import Call, Mode, Plan
+from minedraft.scheduling.sequence import Progress, Sequence
+from minedraft.scheduling.step import Call, Mode, Plan, Step
 from minedraft.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
-_DRAFTER_REST_SECONDS = 10.0  # after a failure; a call to a dead worker takes a second to fail
-
-Drafted = tuple[Proposal, Forwarded] | Exception
+_MOST_CRASHES = 3  # of the verifier in one request's passes, before that request is blamed
 
 
 class Engine:
     """For one thread. Workers may be in this process or behind BLS."""
 
-    def __init__(self, settings: EngineSettings, verifier: Verifier, drafter: Drafter | None) -> None:
-        self._verifier, self._drafter = verifier, drafter
+    def __init__(
+        self,
+        settings: EngineSettings,
+        verifier: Verifier,
+        drafter: Drafter | None,
+        metrics: names.Metrics | None = None,
+    ) -> None:
+        self._verifier = verifier
+        self._drafter = DrafterCalls(drafter) if drafter else None
         self.verifier_info = verifier.describe()
         self.drafter_info = drafter.describe() if drafter else None
         check_pair(settings.mode, self.verifier_info, self.drafter_info)
+        infos = {"verifier": self.verifier_info, "drafter": self.drafter_info}
+        self.workers = {name: Standing(info) for name, info in infos.items() if info}
+        self.on_loss: LossListener = self.give_up
         self.scheduler = Scheduler(settings, self.verifier_info, self.drafter_info)
         self.planner = Planner(settings, self.scheduler, self.verifier_info, self.drafter_info)
-        self.recorder = Recorder(keep_timeline=settings.bench_controls)
+        self.recorder = Recorder(metrics or names.Metrics(), keep_timeline=settings.bench_controls)
         self.recorder.state(self.scheduler)
+        self.step_allowance = settings.worker_timeout  # seconds
         self._choices: dict[Sequence, Choice] = {}
-        self._draft_thread = ThreadPoolExecutor(1, "minedraft-draft")
-        self._drafter_rests_until = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return not self.scheduler.idle and self.workers["verifier"].loss is None
+
+    @property
+    def without_drafter(self) -> bool:
+        """It has one, and cannot use it now."""
+        return self._drafter is not None and (self.workers["drafter"].loss is not None or not self._drafter.available)
 
     def add(self, request: Request) -> None:
+        if self.workers["verifier"].hopeless:
+            request.send_error(UnavailableError(str(self.workers["verifier"].loss)))
+            return
         for choice in request.choices:
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
+        self._fit(request)
 
     def abort(self, request: Request, error: Exception) -> None:
         if request.done:
             return
         for choice in request.choices:
-            if choice.finish_reason is None:
+            if choice.sequence in self._choices:
                 self._finish(choice, "abort")
         request.send_error(error)
         self.recorder.state(self.scheduler)
 
+    def abort_all(self, error: Exception) -> None:
+        for request in self._requests():
+            self.abort(request, error)
+
+    def expire(self, now: float) -> None:
+        for request in self._requests():
+            if now >= request.deadline:
+                self.abort(
+                    request, DeadlineError(f"the request was not finished in {now - request.arrival_time:.1f} s")
+                )
+        self.recorder.state(self.scheduler)
+
     def close(self, error: Exception) -> None:
-        for request in {choice.request for choice in self._choices.values() if not choice.request.done}:
+        for request in self._requests():
             request.send_error(error)
-        self._draft_thread.shutdown(wait=False)
+        if self._drafter:
+            self._drafter.close()
+
+    def lose(self, name: str, cause: Exception) -> None:
+        """Between steps. Without its verifier the engine waits, with every sequence ready to be recomputed."""
+        standing = self.workers[name]
+        if standing.loss is None:
+            standing.loss = cause
+            self._reset(name, standing.info)
+            self.on_loss(name, cause)
+
+    def restore(self, name: str, info: WorkerInfo) -> None:
+        self.workers[name] = Standing(info)
+        self._reset(name, info)
+        if name == "drafter" and self._drafter:
+            self._drafter.wake()
+        for request in self._requests():
+            self._fit(request)
+
+    def give_up(self, name: str, cause: Exception) -> None:
+        self.workers[name].loss, self.workers[name].hopeless = cause, True
+        if name == "verifier":
+            self.abort_all(UnavailableError(str(cause)))
+
+    def try_verifier(self) -> None:
+        """While idle: one token through the verifier, which no metric counts. Raises if that fails."""
+        pool, progress = self.scheduler.pool, Progress()
+        pool.grow(progress, 1)
+        batch = Batch([Row(0, [0], progress.blocks.copy(), 1)], timeout=self.planner.settings.worker_timeout)
+        try:
+            self._verifier.verify(batch, [])
+        finally:
+            pool.release(progress)
 
     def step(self) -> None:
         started = time.monotonic()
         self.scheduler.admit()
-        plan = self.planner.plan() if started >= self._drafter_rests_until else Plan(Mode.PLAIN, drafter_off=True)
+        plan = Plan(Mode.PLAIN, drafter_off=True) if self.without_drafter else self.planner.plan()
         step = self.scheduler.schedule(plan)
         self.recorder.state(self.scheduler)
+        draft_patience = self._set_timeouts(step)
         launched = time.monotonic()
         timing = StepTiming(step.mode.value, started, launched, launched, launched, running=len(self.scheduler.running))
         timing.verified_batch = self.scheduler.batches.skip_batch
 
-        pending: Future[Drafted] | None = None
+        losses: dict[str, Exception] = {}
         verdict = proposal = None
-        if step.draft and step.verify:
-            pending = self._draft_thread.submit(self._draft, step.draft, timing)
+        if step.draft and self._drafter:
+            self._drafter.start(step.draft, timing)
         if step.verify:
-            verdict = self._verify(step.verify, timing)
+            verdict = self._verify(step.verify, timing, losses)
         if step.draft:
-            proposal = self._take_drafts(step.draft, pending.result() if pending else self._draft(step.draft, timing))
+            # Drafts made ahead stand on a verdict.
+            unfounded = step.mode is Mode.AHEAD and step.verify is not None and verdict is None
+            proposal = self._take_drafts(step.draft, draft_patience, unfounded, losses)
+        for name, cause in losses.items():
+            self.lose(name, cause)
 
         self.planner.observe(step, verdict, timing.verified - launched, proposal, timing.drafted - launched)
         timing.ended = time.monotonic()
@@ -84,41 +154,73 @@ class Engine:
             self.recorder.state(self.scheduler)
             self.scheduler.audit()
 
-    def _draft(self, call: Call, timing: StepTiming) -> Drafted:
+    def _requests(self) -> list[Request]:
+        return list({choice.request: None for choice in self._choices.values() if not choice.request.done})
+
+    def _reset(self, name: str, info: WorkerInfo) -> None:
+        (self.scheduler.reset_verifier if name == "verifier" else self.scheduler.reset_drafter)(info)
+        self.recorder.state(self.scheduler)
+
+    def _fit(self, request: Request) -> None:
+        """A reloaded verifier may have found room only for a shorter context."""
+        context = self.workers["verifier"].info.max_model_len
+        for choice in request.choices:
+            choice.sequence.max_length = min(choice.sequence.max_length, context)
+            if not choice.finish_reason and len(choice.sequence.tokens) >= context:
+                self.abort(request, UnavailableError(f"the reloaded verifier has a context of only {context} tokens"))
+
+    def _set_timeouts(self, step: Step) -> float:
+        """Returns how long the drafter is worth waiting for."""
+        least = self.planner.settings.worker_timeout
+        verifying = patience(self.planner.verifier.profile, step.verify.batch, False) if step.verify else 0.0
+        drafting = patience(self.planner.drafter.profile, step.draft.batch, True) if step.draft else 0.0
+        for call, seconds in ((step.verify, verifying), (step.draft, drafting)):
+            if call:
+                call.batch.timeout = max(least, seconds)
+        self.step_allowance = max(least, verifying) + drafting
+        return drafting
+
+    def _take_drafts(
+        self, call: Call, seconds: float, unfounded: bool, losses: dict[str, Exception]
+    ) -> Proposal | None:
         assert self._drafter is not None
         try:
-            proposal, tensor = self._drafter.draft(call.batch, call.tensors)
+            proposal, tensor = self._drafter.result(seconds)
         except WorkerError as error:
-            return error
-        finally:
-            timing.drafted = time.monotonic()
-        timing.drafter_seconds = proposal.seconds
-        return proposal, tensor
-
-    def _take_drafts(self, call: Call, result: Drafted) -> Proposal | None:
-        if isinstance(result, Exception):
-            logger.warning("going on without drafts for %.0f s: %s", _DRAFTER_REST_SECONDS, result)
+            logger.warning("going on without drafts: %s", error)
             self.recorder.metrics.add(names.FAILURES, 1, "drafter")
-            self._drafter_rests_until = time.monotonic() + _DRAFTER_REST_SECONDS
-            self.scheduler.drafter_failed(call)
-            return None
-        self.scheduler.drafted(call, *result)
-        self.recorder.proposal(call, result[0])
-        return result[0]
+            if isinstance(error, WorkerLostError):
+                losses["drafter"] = error
+        else:
+            if not unfounded:
+                self.scheduler.drafted(call, proposal, tensor)
+                self.recorder.proposal(call, proposal)
+                return proposal
+        self.scheduler.drafter_failed(call)
+        return None
 
-    def _verify(self, call: Call, timing: StepTiming) -> Verdict | None:
+    def _verify(self, call: Call, timing: StepTiming, losses: dict[str, Exception]) -> Verdict | None:
         choices = [self._choices[sequence] for sequence in call.sequences]
         try:
             verdict, features = self._verifier.verify(call.batch, call.tensors)
         except WorkerError as error:
-            logger.error("failing %d sequences: %s", len(choices), error)
+            timing.verified = time.monotonic()
+            logger.error("a pass over %d sequences failed: %s", len(choices), error)
             self.recorder.metrics.add(names.FAILURES, 1, "verifier")
             self.scheduler.verifier_failed(call)
-            for choice in choices:
-                self.abort(choice.request, error)
+            if isinstance(error, WorkerLostError):
+                losses["verifier"] = error
+                for request in {choice.request for choice in choices}:
+                    request.crashes += 1
+                    if request.crashes >= _MOST_CRASHES:
+                        self.abort(
+                            request,
+                            UnavailableError(f"the verifier was lost {_MOST_CRASHES} times in this request's passes"),
+                        )
+            elif culprit := self.scheduler.suspects.accuse(call.sequences):
+                self.abort(self._choices[culprit].request, error)
             return None
-        finally:
-            timing.verified = time.monotonic()
+        timing.verified = time.monotonic()
         timing.verifier_seconds = verdict.seconds
         self._commit(call, choices, verdict, features, timing)
         return verdict
@@ -130,25 +232,33 @@ class Engine:
         for index, (choice, row, tokens) in enumerate(zip(choices, call.batch.rows, verdict.tokens, strict=True)):
             request = choice.request
             request.scheduled_time = request.scheduled_time or timing.launched
-            if not tokens:
+            if index in verdict.dead_ends:
+                self.abort(request, InvalidRequestError(f"structured_outputs cannot go on: {verdict.dead_ends[index]}"))
+            if not tokens or request.done:
                 continue
             advanced[request] = None
             request.draft_tokens += row.num_drafts
             request.accepted_tokens += len(tokens) - 1
             logprobs, before = verdict.logprobs.get(index), choice.output_length
-            for depth, token in enumerate(tokens):
-                if choice.commit(token, logprobs[depth] if logprobs else None):
-                    break
-            self.recorder.tokens(choice, choice.output_length - before, timing.verified)
+            try:
+                for depth, token in enumerate(tokens):
+                    if choice.commit(token, logprobs[depth] if logprobs else None):
+                        break
+            except Exception as error:  # the tokenizer's, on this request's text
+                logger.exception("a token could not be committed")
+                self.abort(request, error)
+            else:
+                self.recorder.tokens(choice, choice.output_length - before, timing.verified)
         self.recorder.verdict(call, verdict)
         for choice in choices:
-            if choice.finish_reason:
+            if choice.finish_reason and not choice.request.done:
                 self._finish(choice, choice.finish_reason)
         self.scheduler.verified(call, verdict.feature_counts, features)
         for request in advanced:
-            request.send_progress()
-            if request.done:
-                self.recorder.finished(request, timing.verified)
+            if not request.done:
+                request.send_progress()
+                if request.done:
+                    self.recorder.finished(request, timing.verified)
 
     def _finish(self, choice: Choice, reason: str) -> None:
         self.scheduler.finish(choice.sequence)

@@ -3,13 +3,18 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from minedraft.engine.engine import Engine
 from minedraft.engine.request import Request
-from minedraft.errors import WorkerError
+from minedraft.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+_MOST_ACTIONS = 256  # between two steps, so that a flood of arrivals cannot stop the running streams
+_STUCK_SECONDS = 30.0
 
 
 class EngineLoop:
@@ -18,9 +23,15 @@ class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.failure: Exception | None = None
-        self._actions: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._ticked = time.monotonic()
+        self._actions: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="minedraft-loop", daemon=True)
         self._thread.start()
+
+    @property
+    def stuck(self) -> bool:
+        """For far longer than its present step was allowed."""
+        return time.monotonic() - self._ticked > self.engine.step_allowance + _STUCK_SECONDS
 
     def submit(self, request: Request) -> None:
         self.call(lambda: request.send_error(self.failure) if self.failure else self.engine.add(request))
@@ -28,7 +39,7 @@ class EngineLoop:
     def abort(self, request: Request, error: Exception) -> None:
         self.call(lambda: None if self.failure else self.engine.abort(request, error))
 
-    def call(self, action: Callable[[], None]) -> None:
+    def call(self, action: Callable[[], object]) -> None:
         self._actions.put(action)
 
     def stop(self) -> None:
@@ -38,15 +49,32 @@ class EngineLoop:
     def _run(self) -> None:
         while True:
             try:
-                if self.failure is None and not self.engine.scheduler.idle and self._actions.empty():
-                    self.engine.step()
-                elif (action := self._actions.get()) is None:
-                    self.engine.close(WorkerError("the server is shutting down"))
+                if not self._act():
+                    self.engine.close(UnavailableError("the server is shutting down"))
                     return
-                else:
-                    action()
+                if (now := time.monotonic()) - self._ticked >= _TICK_SECONDS:
+                    self._ticked = now
+                    if self.failure is None:
+                        self.engine.expire(now)
+                if self._has_work():
+                    self.engine.step()
             except Exception as error:
                 # The block tables can no longer be trusted, but no request may be left hanging.
                 logger.exception("the engine has stopped")
-                self.failure = WorkerError(f"the engine has stopped after an internal error: {error!r}")
+                self.failure = UnavailableError(f"the engine has stopped after an internal error: {error!r}")
                 self.engine.close(self.failure)
+
+    def _has_work(self) -> bool:
+        return self.failure is None and self.engine.has_work
+
+    def _act(self) -> bool:
+        """Waits a moment for an action unless there is work. False once it is told to stop."""
+        for count in range(_MOST_ACTIONS):
+            try:
+                action = self._actions.get(block=not count and not self._has_work(), timeout=_TICK_SECONDS)
+            except queue.Empty:
+                break
+            if action is None:
+                return False
+            action()
+        return True

@@ -115,6 +115,21 @@ BLOCKS = _gauge("minedraft:kv_blocks", "Blocks in a worker's pool.", "worker", _
 BLOCKS_USED = _gauge("minedraft:kv_blocks_used", "Blocks that sequences hold.", "worker", _WORKERS)
 BLOCKS_CACHED = _gauge("minedraft:kv_blocks_cached", "Unused blocks that keep a prefix.", "worker", _WORKERS)
 DRAFT_LIMIT = _gauge("minedraft:num_speculative_tokens", "The most drafts for a sequence under the present plan.")
+REJECTIONS = _counter(
+    "minedraft:requests_rejected_total",
+    "Requests refused on arrival.",
+    "reason",
+    ("invalid", "queue_full", "unavailable"),
+)
+ERRORS = _counter(
+    "minedraft:request_errors_total", "Requests that failed, other than by a deadline or their client's leaving."
+)
+TIMEOUTS = _counter("minedraft:request_timeouts_total", "Requests that passed their deadline.")
+RELOADS = _counter("minedraft:worker_reloads_total", "Times that a lost worker came back.", "worker", _WORKERS)
+WITHOUT_DRAFTER = _gauge("minedraft:drafter_down", "1 while there is a drafter that cannot be used.")
+READY = _gauge("minedraft:ready", "1 while requests are admitted and the verifier is up.")
+BROKEN = _gauge("minedraft:needs_restart", "1 if the server cannot generate, and will not recover by itself.")
+HEARTBEATS = _counter("minedraft:heartbeats_total", "Updates of these metrics. If it stops, the others are stale.")
 # Last, so that whoever sees a request counted here sees the rest of it too.
 FINISHED = _counter("vllm:request_success_total", "Choices that ended.", "finished_reason", ("stop", "length", "abort"))
 
@@ -122,7 +137,7 @@ Series = tuple[Family, str]
 
 
 class Metrics:
-    """One thread writes. A reader copies `values` and pops `observations`, which the GIL makes safe."""
+    """One thread writes each series. A reader copies `values` and pops `observations`, which the GIL makes safe."""
 
     def __init__(self) -> None:
         self.values: defaultdict[Series, float] = defaultdict(float)

@@ -9,10 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from minedraft.engine import limits, structured
+from minedraft.engine.limits import parse_json
 from minedraft.errors import InvalidRequestError
-
-MOST_CHOICES = 128
-MOST_LOGPROBS = 20
 
 TokenId = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -21,7 +20,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 class SamplingParameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = 16  # None: until the context is full
     min_tokens: Annotated[int, Meta(ge=0)] = 0
-    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, le=2**31)] = 0
@@ -36,9 +35,10 @@ class SamplingParameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unkno
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: Annotated[int, Meta(ge=0, le=MOST_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=limits.LOGPROBS)] | None = None
     add_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    structured_outputs: structured.Constraint | None = None
 
 
 _ALIASES = {
@@ -61,9 +61,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "embedding_bias_words": (),
     "embedding_request": (),
     "extra_args": (),
-    "guided_decoding": (),
-    "guided_decoding_guide": (),
-    "guided_decoding_guide_type": (),
     "image": (),
     "length_penalty": (1, 0),
     "logits_processors": (),
@@ -72,28 +69,20 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "return_context_logits": (False,),
     "return_generation_logits": (False,),
     "spaces_between_special_tokens": (True, False),
-    "structured_outputs": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
 # These are for the client, or tune another engine's speed; none can change an output.
 _IGNORED = frozenset({"id", "model", "user", "stream", "max_retries", "pad_id", "num_draft_tokens", "use_draft_logits"})
 # /generate takes only scalars as parameters, so these may arrive as JSON text.
-_STRUCTURED = ("logit_bias", "stop_token_ids", "chat_template_kwargs")
-
-
-def parse_json(text: str | bytes, field: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{field} is not valid JSON: {error}") from None
+_JSON_TEXTS = ("logit_bias", "stop_token_ids", "chat_template_kwargs")
 
 
 def parse_parameters(given: Mapping[str, Any]) -> SamplingParameters:
     values: dict[str, Any] = {}
     for key, value in given.items():
         name = _ALIASES.get(key, key)
-        if key in _IGNORED or (value is None and name != "max_tokens"):
+        if key in _IGNORED or key in structured.KEYS or (value is None and name != "max_tokens"):
             continue
         if key in _NEUTRAL:
             _check_neutral(key, value, given)
@@ -103,7 +92,7 @@ def parse_parameters(given: Mapping[str, Any]) -> SamplingParameters:
         elif name in values and values[name] != value:
             raise InvalidRequestError(f"{name} is given twice, under two names, with different values")
         else:
-            values[name] = parse_json(value, key) if name in _STRUCTURED and isinstance(value, str) else value
+            values[name] = parse_json(value, key) if name in _JSON_TEXTS and isinstance(value, str) else value
     if isinstance(values.get("stop_token_ids"), int):
         values["stop_token_ids"] = [values["stop_token_ids"]]
     if isinstance(values.get("logprobs"), bool):  # OpenAI's chat form
@@ -116,7 +105,13 @@ def parse_parameters(given: Mapping[str, Any]) -> SamplingParameters:
         raise InvalidRequestError(f"min_tokens ({parameters.min_tokens}) exceeds max_tokens ({parameters.max_tokens})")
     if parameters.seed is not None and not -(2**63) <= parameters.seed < 2**64:
         raise InvalidRequestError("seed must fit in 64 bits")
-    return parameters
+    limits.check("stop", len(parameters.stop), limits.STOP_STRINGS, "strings")
+    limits.check(
+        "stop", max(map(len, parameters.stop), default=0), limits.STOP_STRING_LENGTH, "characters in one string"
+    )
+    limits.check("stop_token_ids", len(parameters.stop_token_ids), limits.STOP_TOKEN_IDS, "ids")
+    limits.check("logit_bias", len(parameters.logit_bias), limits.LOGIT_BIASES, "entries")
+    return msgspec.structs.replace(parameters, structured_outputs=structured.read_constraint(given))
 
 
 def _check_neutral(name: str, value: Any, given: Mapping[str, Any]) -> None:

@@ -36,8 +36,8 @@ class StepTiming(msgspec.Struct):
 
 
 class Recorder:
-    def __init__(self, keep_timeline: bool) -> None:
-        self.metrics = Metrics()
+    def __init__(self, metrics: Metrics, keep_timeline: bool) -> None:
+        self.metrics = metrics
         self.timeline: deque[StepTiming] = deque(maxlen=20_000 if keep_timeline else 0)
 
     def verdict(self, call: Call, verdict: Verdict) -> None:

@@ -1,5 +1,6 @@
 """A request in progress: its choices, the one place that commits tokens, and what is sent back."""
 
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 
 from minedraft.engine.parameters import SamplingParameters
 from minedraft.engine.text import Detokenizer, TextStream, Vocabulary
-from minedraft.protocol import Sampling, TokenLogprobs
+from minedraft.protocol import Grammar, Sampling, TokenLogprobs
 from minedraft.scheduling.sequence import Sequence
 
 _GREEDY_BELOW = 1e-5
@@ -99,6 +100,9 @@ class ServedModel:
     eos_ids: frozenset[int]
     share_prefixes: bool
 
+    def end_ids(self, parameters: SamplingParameters) -> frozenset[int]:
+        return frozenset(parameters.stop_token_ids) | (frozenset() if parameters.ignore_eos else self.eos_ids)
+
 
 class Request:
     """`deliver` is called on the engine's thread and must not block; the receiver calls `render`."""
@@ -110,17 +114,22 @@ class Request:
         parameters: SamplingParameters,
         stream: bool,
         deliver: Callable[["Request", Output], None],
+        grammar: Grammar | None = None,
     ) -> None:
         self.prompt = prompt
         self.parameters = parameters
         self.stream = stream
         self.deliver = deliver
-        self.end_ids = frozenset(parameters.stop_token_ids) | (frozenset() if parameters.ignore_eos else model.eos_ids)
+        self.end_ids = model.end_ids(parameters)
+        self.grammar = grammar
         self.arrival_time = time.monotonic()
+        self.deadline = math.inf
         self.scheduled_time: float | None = None
         self.first_token_time: float | None = None
         self.draft_tokens = self.accepted_tokens = 0
+        self.crashes = 0  # of the verifier, in a pass that had this request
         self.done = False
+        self.error: Exception | None = None
         seed = secrets.randbits(64) if parameters.seed is None else parameters.seed % 2**64
         # Without prefix caching, a salt still lets this request's choices share their prompt.
         salt = b"" if model.share_prefixes else secrets.token_bytes(16)
@@ -145,7 +154,7 @@ class Request:
             self.deliver(self, Output(deltas, self.done, self.draft_tokens, self.accepted_tokens))
 
     def send_error(self, error: Exception) -> None:
-        self.done = True
+        self.done, self.error = True, error
         self.deliver(self, Output([], final=True, error=error))
 
     def render(self, output: Output) -> None:
@@ -168,7 +177,8 @@ class Request:
             frequency_penalty=given.frequency_penalty,
             logit_bias=tuple(given.logit_bias.items()),
             prompt_length=len(self.prompt),
-            end_ids=tuple(self.end_ids | model.eos_ids) if given.min_tokens else (),
+            end_ids=tuple(self.end_ids | model.eos_ids) if given.min_tokens and not self.grammar else (),
             min_length=len(self.prompt) + min(given.min_tokens, model.max_model_len) if given.min_tokens else 0,
             logprobs=given.logprobs,
+            grammar=self.grammar,
         )

@@ -27,19 +27,7 @@ class Addresses:
                 port = getattr(self, service)
                 if port in ports.values():
                     raise StartupError(f"Port {port} is given twice. Choose another with --{service}-port.")
-                try:
-                    family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-                    ports[service] = sockets.enter_context(
-                        socket.create_server((self.host, port), family=family)
-                    ).getsockname()[1]
-                except (OSError, OverflowError) as error:
-                    if getattr(error, "errno", None) == errno.EADDRINUSE:
-                        raise StartupError(
-                            f"Port {port} is in use. Stop what holds it, or choose another with --{service}-port."
-                        ) from None
-                    raise StartupError(
-                        f"Cannot listen on {self.host} port {port} ({error}). Check --host and --{service}-port."
-                    ) from None
+                ports[service] = sockets.enter_context(listen(self.host, port, service)).getsockname()[1]
         return replace(self, host=self.host, **ports)
 
     def flags(self) -> list[str]:
@@ -51,7 +39,23 @@ class Addresses:
         return flags
 
     def url(self, service: str) -> str:
-        """As a client on this machine reaches it."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        host = f"[{host}]" if ":" in host else host
-        return f"{'grpc' if service == 'grpc' else 'http'}://{host}:{getattr(self, service)}"
+        return local_url("grpc" if service == "grpc" else "http", self.host, getattr(self, service))
+
+
+def listen(host: str, port: int, service: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartupError(
+                f"Port {port} is in use. Stop what holds it, or choose another with --{service}-port."
+            ) from None
+        raise StartupError(
+            f"Cannot listen on {host} port {port} ({error}). Check --host and --{service}-port."
+        ) from None
+
+
+def local_url(scheme: str, host: str, port: int) -> str:
+    """As a client on this machine reaches it."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -47,6 +47,11 @@ def write_repository(deployment: Deployment, folder: Path) -> None:
 
 
 def server_flags(deployment: Deployment) -> list[str]:
+    """Only under explicit control can a lost worker be reloaded."""
+    return ["--model-control-mode=explicit", "--load-model=*", *_pool_flags(deployment)]
+
+
+def _pool_flags(deployment: Deployment) -> list[str]:
     """Features outgrow the pool through which Triton passes GPU tensors, and it would then allocate for each call."""
     verifier, drafter = deployment.verifier, deployment.drafter
     if drafter is None or drafter.method in ("draft_model", "ngram") or verifier.transport == "host":

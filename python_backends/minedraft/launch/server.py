@@ -1,7 +1,6 @@
 """A tritonserver process: start it, follow its loading, and stop it without leaving anything behind."""
 
 import contextlib
-import json
 import os
 import re
 import secrets
@@ -10,35 +9,25 @@ import signal
 import subprocess
 import tempfile
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from minedraft.errors import FAILURE_MARK, PROGRESS_MARK, MineDraftError, StartupError
+import psutil
+
+from minedraft.errors import MineDraftError, StartupError
+from minedraft.launch.access import Access
 from minedraft.launch.addresses import Addresses
+from minedraft.launch.guardian import Guardian
+from minedraft.launch.http import read_url
 from minedraft.launch.installation import Installation, find_installation
+from minedraft.launch.log import Log
 from minedraft.launch.repository import server_flags, write_repository
-from minedraft.settings import Deployment
+from minedraft.settings import OWNER_KEY_VARIABLE, Deployment
 
 _EXIT_SECONDS = 5
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 Report = Callable[[str], None]
-
-
-def read_url(url: str, body: Any = None, timeout: float = 120) -> str:
-    """GET, or POST of JSON, straight to the server even where a proxy is set."""
-    data = None if body is None else json.dumps(body).encode()
-    try:
-        with _DIRECT.open(
-            urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=timeout
-        ) as response:
-            return str(response.read().decode())
-    except urllib.error.HTTPError as error:
-        with error:
-            raise MineDraftError(error.read().decode(errors="replace") or str(error)) from None
 
 
 class Server:
@@ -51,13 +40,14 @@ class Server:
         addresses: Addresses,
         report: Report,
         flags: Sequence[str] = (),
+        access: Access | None = None,
     ) -> None:
         self.addresses = addresses.claimed()
+        self.access = access or Access()
         self._report = report
         self._scratch = Path(tempfile.mkdtemp(prefix="minedraft-"))
         self._region_prefix = f"minedraft_{secrets.token_hex(6)}_"
-        self._failure: str | None = None
-        self._keep_log = False
+        self._ready = self._failed = False
         self.log = self._scratch / "tritonserver.log"
         repository = source if isinstance(source, Path) else self._scratch / "models"
         if isinstance(source, Deployment):
@@ -70,21 +60,23 @@ class Server:
             f"--backend-config=python,shm-region-prefix-name={self._region_prefix}",
             f"--exit-timeout-secs={_EXIT_SECONDS}",
             "--disable-auto-complete-config",  # which would start each model's process twice
-            "--model-load-thread-count=6",
+            "--model-load-thread-count=7",
             *self.addresses.flags(),
+            *self.access.flags(),
             *flags,
         ]
-        with self.log.open("w") as log:
+        self._log = Log(self.log)
+        with self.log.open("a") as log:
             # In a session of its own, so that Ctrl-C reaches only us and the stop is orderly.
             self.process = subprocess.Popen(
                 command,
-                env=installation.environment(self._scratch),
+                env=installation.environment(self._scratch) | {OWNER_KEY_VARIABLE: self.access.owner_key},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        self._unread = self.log.open(errors="replace")
+        self._guardian = Guardian(self.process.pid, self._region_prefix, self._scratch)
 
     def __enter__(self) -> "Server":
         return self
@@ -92,51 +84,63 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def ask(self, route: str, body: Any = None, timeout: float = 120) -> str:
+        """Over HTTP, as its owner."""
+        return read_url(f"{self.addresses.url('http')}/v2/{route}", body, timeout, self.access.headers())
+
     def wait_until_ready(self) -> None:
-        http = self.addresses.url("http")
         while self.check("did not start"):
             with contextlib.suppress(OSError, MineDraftError):
-                read_url(f"{http}/v2/health/ready", timeout=2)
+                self.ask("health/ready", timeout=2)
                 break
             time.sleep(0.1)
         try:
-            read_url(f"{http}/v2/models/orchestrator/generate", {"stream": False, "minedraft_ping": True})
+            self.ask("models/orchestrator/generate", {"stream": False, "minedraft_health": True})
         except (OSError, MineDraftError) as error:
-            self._keep_log = True
-            raise StartupError(f"The server started but does not answer: {error}. Its log is {self.log}") from None
-        self.check("did not start")
+            raise self.failure(f"started but does not answer: {error}") from None
+        self._ready = self.check("did not start")
 
     def check(self, what_failed: str) -> bool:
         """Reports what the models have logged; raises if the server has failed."""
         status = self.process.poll()
-        for line in self._unread:
-            if match := re.search(f"({re.escape(PROGRESS_MARK)}|{re.escape(FAILURE_MARK)})(.*)", line):
-                text = _unescape(match[2])
-                if match[1] == FAILURE_MARK:
-                    self._kill()  # or it would go on loading the other model
-                    raise StartupError(text)
-                self._report(text)
-            elif "failed to load" in line or line.startswith("error"):
-                self._failure = self._failure or _unescape(line.rpartition('] "')[2].strip()).splitlines()[0]
+        for kind, text in self._log.news():
+            if kind == "failure" and not self._ready:  # later it is a reload's, which is tried again
+                self._kill()  # or it would go on loading the other model
+                raise StartupError(text)
+            self._report(text)
         if status is not None:
-            self._keep_log = True
-            raise StartupError(
-                f"The server {what_failed}: {self._failure or f'it ended with status {status}'}. Its log is {self.log}"
-            )
+            cause = None if self._ready else self._log.first_error
+            raise self.failure(f"{what_failed}: {cause or f'it ended with status {status}'}")
         return True
+
+    def failure(self, what_happened: str) -> StartupError:
+        """Its log is then kept, and it gets no time to stop."""
+        self._failed = True
+        return StartupError(f"The server {what_happened}. Its log is {self.log}")
+
+    def processes(self) -> dict[str, psutil.Process]:
+        """By model; the server itself is `tritonserver`."""
+        found = {"tritonserver": psutil.Process(self.process.pid)}
+        for child in found["tritonserver"].children():
+            with contextlib.suppress(psutil.Error):
+                if model := re.search(r"/(\w+)/\d+/model\.py", " ".join(child.cmdline())):
+                    found[model[1]] = child
+        return found
 
     def stop(self) -> None:
         try:
-            self.process.send_signal(signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(2 * _EXIT_SECONDS)
+            if not self._failed:
+                self.process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.process.wait(2 * _EXIT_SECONDS)
         finally:
             self._kill()
-            self._unread.close()
+            self._log.close()
             for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):
                 region.unlink(missing_ok=True)
-            if not self._keep_log:
+            if not self._failed:
                 shutil.rmtree(self._scratch, ignore_errors=True)
+            self._guardian.dismiss()
 
     def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -144,24 +148,20 @@ class Server:
         self.process.wait()
 
 
-def _unescape(text: str) -> str:
-    """Triton writes each message as a JSON string; `text` is the rest of one."""
-    try:
-        return str(json.loads(f'"{text.strip()}'))
-    except ValueError:
-        return text
-
-
 @contextlib.contextmanager
 def running_server(
-    deployment: Deployment, addresses: Addresses, report: Report, tritonserver: str | None = None
+    deployment: Deployment,
+    addresses: Addresses,
+    report: Report,
+    tritonserver: str | None = None,
+    access: Access | None = None,
 ) -> Iterator[Server]:
     """Checks the deployment, starts a server for it, and yields once that answers."""
     installation = find_installation(tritonserver)
     addresses.claimed()
     from minedraft.launch.preflight import prepare  # imports transformers, so the quick checks come first
 
-    with Server(installation, prepare(deployment, report), addresses, report) as server:
+    with Server(installation, prepare(deployment, report), addresses, report, access=access) as server:
         report("starting tritonserver")
         server.wait_until_ready()
         yield server

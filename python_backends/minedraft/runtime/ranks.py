@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minedraft.errors import StartupError, WorkerError
+from minedraft.errors import StartupError, WorkerLostError
 from minedraft.settings import WorkerSettings
 
 TIMEOUT_SECONDS = 30.0
@@ -129,12 +129,12 @@ class Leader(Ranks):
             if self._ended() or time.monotonic() > deadline:
                 raise self.fail(f"a rank did not answer in {TIMEOUT_SECONDS:.0f} s")
 
-    def fail(self, reason: str) -> WorkerError:
+    def fail(self, reason: str) -> WorkerLostError:
         """The ranks are out of step for good, so they are stopped, and every later call fails at once."""
         if self._failure is None:
             self._failure = self._ended() or reason
             self.close()
-        return WorkerError(f"tensor parallelism has stopped: {self._failure}")
+        return WorkerLostError(f"tensor parallelism has stopped: {self._failure}")
 
     def close(self) -> None:
         for process in self.followers:

@@ -32,6 +32,11 @@ def penalty_context(row: Row, tokens: Tensor, start: int, end: int) -> Tensor | 
     return torch.cat([tokens.new_tensor(row.history), tokens[start:end]])
 
 
+def answer_so_far(row: Row, fed: list[int]) -> list[int]:
+    """For a grammar; `fed` is the row's part of the pass, drafts included."""
+    return (row.history + fed)[row.sampling.prompt_length :]
+
+
 def noise_keys(picks: Sequence[Pick]) -> Tensor:
     """For `Kernels.pick`, on the host."""
     keys = np.zeros((len(picks), 5), np.uint32)

@@ -1,6 +1,8 @@
-"""Logit processors, in vLLM's order: bias, minimum length, penalties, temperature, min-p, top-k, top-p."""
+"""Logit processors, in vLLM's order: grammar, bias, minimum length, penalties, temperature, min-p, top-k, top-p."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from minedraft.protocol import Sampling
@@ -32,6 +34,11 @@ def adjust(scores: Tensor, sampling: Sampling, position: int, context: Tensor | 
         scores[[id_ for id_ in sampling.end_ids if id_ < len(scores)]] = -torch.inf
     if context is not None:
         _penalise(scores, sampling, context[:position])
+
+
+def keep_allowed(scores: Tensor, allowed: NDArray[np.bool_]) -> None:
+    """A grammar's mask. It comes before `process`."""
+    scores.masked_fill_(torch.from_numpy(~allowed[: len(scores)]).to(scores.device, non_blocking=True), -torch.inf)
 
 
 def add_bias(scores: Tensor, sampling: Sampling) -> None:

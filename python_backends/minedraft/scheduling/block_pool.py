@@ -14,9 +14,13 @@ class BlockPool:
     def __init__(self, num_blocks: int, block_size: int, *, keep_cached: bool = True, shift: int = 0) -> None:
         """`shift` is 1 where a position's KV also depends on the token after it."""
         self._shift = shift
-        self.num_blocks = num_blocks
         self.block_size = block_size
         self._keep_cached = keep_cached
+        self.reset(num_blocks)
+
+    def reset(self, num_blocks: int) -> None:
+        """Forgets every block. No sequence may hold one."""
+        self.num_blocks = num_blocks
         self._free = list(reversed(range(num_blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # the next to go is first
         self._users = [0] * num_blocks

@@ -14,6 +14,7 @@ from minedraft.scheduling.drafting import Drafting, Wish
 from minedraft.scheduling.feeding import Feeding
 from minedraft.scheduling.sequence import Sequence
 from minedraft.scheduling.step import Call, Mode, Plan, Step
+from minedraft.scheduling.suspects import Suspects
 from minedraft.scheduling.trimming import trim
 from minedraft.settings import EngineSettings, pass_tokens
 
@@ -43,6 +44,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first; the last is preempted first
         self.totals = Totals()
+        self.suspects = Suspects()
         self._drafters_turn = True
         self._rested: set[Sequence] = set()  # not verified in the last step
 
@@ -87,7 +89,7 @@ class Scheduler:
         if mode is Mode.PARALLEL and len(self.running) < 2:
             mode = Mode.SEQUENTIAL
         self.batches.rebalance(self.running)
-        step = self._overlapped(plan) if mode is Mode.PARALLEL else self._in_turn(mode, plan)
+        step = self._trial(plan) or (self._overlapped(plan) if mode is Mode.PARALLEL else self._in_turn(mode, plan))
         if self.drafting:
             self.drafting.complete(plan, step, self.running)
         self._drafters_turn = step.verify is not None
@@ -117,10 +119,15 @@ class Scheduler:
                 self._release(sequence)
 
     def verifier_failed(self, call: Call) -> None:
+        """Its sequences go on from where they were, without their drafts."""
         for sequence in call.sequences:
-            self.finish(sequence)
             sequence.target.in_flight = False
-            self._release(sequence)
+            self.pool.shrink(sequence.target, sequence.target.computed)
+            drafts, sequence.drafts = sequence.drafts, None
+            if sequence.finished:
+                self._release(sequence)
+            elif self.drafting and drafts and not sequence.draft.in_flight:
+                self.drafting.verified(sequence, drafts)
 
     def drafter_failed(self, call: Call) -> None:
         """Its sequences go on; what the drafter held of them is not trusted."""
@@ -129,11 +136,31 @@ class Scheduler:
             sequence.draft.in_flight = False
             self.drafting.lose(sequence)
 
+    def reset_verifier(self, info: WorkerInfo) -> None:
+        """Between steps: its KV is gone, the prefix cache's too, so every sequence waits to be recomputed."""
+        while self.running:
+            self._preempt_youngest()
+        self.pool.reset(info.num_blocks)
+
+    def reset_drafter(self, info: WorkerInfo) -> None:
+        assert self.drafting is not None
+        for sequence in self.running:
+            sequence.drafts = None
+            self.drafting.lose(sequence)
+        self.drafting.pool.reset(info.num_blocks)
+        self.drafting.context = info.max_model_len
+
     def audit(self) -> None:
         """Between steps: raises if a block of either pool is leaked or owned twice."""
         self.pool.audit(sequence.target for sequence in self.running)
         if self.drafting:
             self.drafting.pool.audit(sequence.draft for sequence in self.running)
+
+    def _trial(self, plan: Plan) -> Step | None:
+        while self.suspects:
+            if call := self._verify_call(plan, self.suspects.next_group()):
+                return Step(Mode.PLAIN, call)
+        return None
 
     def _overlapped(self, plan: Plan) -> Step:
         """Prefill joins every pass, whichever batch it is in."""
@@ -230,14 +257,17 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """For its last token, at the cost of younger sequences. False if it is preempted itself."""
         while sequence.batch is not None and self.pool.room(sequence.target) < len(sequence.tokens):
-            victim = self.running[-1]
-            self._evict(victim)
-            self.waiting.appendleft(victim)
-            victim.preemptions += 1
-            self.totals.preemptions += 1
+            self._preempt_youngest()
         if sequence.batch is not None:
             self.pool.grow(sequence.target, len(sequence.tokens))
         return sequence.batch is not None
+
+    def _preempt_youngest(self) -> None:
+        victim = self.running[-1]
+        self._evict(victim)
+        self.waiting.appendleft(victim)
+        victim.preemptions += 1
+        self.totals.preemptions += 1
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

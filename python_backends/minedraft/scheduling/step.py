@@ -51,7 +51,7 @@ class Call:
         row = Row(start, sequence.tokens[start:end], progress.blocks.copy(), picks)
         if picks:
             row.sampling = sequence.sampling
-            if sequence.sampling.penalised:
+            if sequence.sampling.needs_history:
                 row.history = sequence.tokens[:start]
         if drafts and count:
             row.draft_offset, row.num_drafts = self._offset_of(drafts.tensor) + drafts.offset, count
@@ -67,7 +67,7 @@ class Call:
         self.add(sequence, progress, sequence.fed, picks)
         row = self.batch.rows[-1]
         row.tokens = sequence.tokens[row.start + 1 : sequence.fed + 1]
-        if row.sampling.penalised:
+        if row.sampling.needs_history:
             row.history = sequence.tokens[: row.start + 1]
         row.feature_offset, row.feature_row = features.offset, features.row
         self.tensors, self.batch.feature_count, sequence.features = [features.tensor], features.total, None

@@ -9,23 +9,37 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from minedraft.errors import CancelledError, InvalidRequestError, MineDraftError
+from minedraft.errors import CancelledError, DeadlineError, InvalidRequestError, MineDraftError
 
-_CODES = ((InvalidRequestError, "INVALID_ARG"), (CancelledError, "CANCELLED"), (MineDraftError, "UNAVAILABLE"))
+SURVIVED = "[survived] "  # before an internal model's error, if the model is still fit for use
+
+_CODES = (
+    (InvalidRequestError, "INVALID_ARG"),
+    (CancelledError, "CANCELLED"),
+    (DeadlineError, "DEADLINE_EXCEEDED"),
+    (MineDraftError, "UNAVAILABLE"),
+)
+
+
+def code_of(error: Exception) -> str:
+    return next((code for kind, code in _CODES if isinstance(error, kind)), "INTERNAL")
 
 
 def error_response(error: Exception) -> Any:
-    code = next((code for kind, code in _CODES if isinstance(error, kind)), "INTERNAL")
+    code = code_of(error)
     return _response(code, str(error) if code != "INTERNAL" else repr(error))
+
+
+def refusal_response() -> Any:
+    return _response("INVALID_ARG", "this model serves only its orchestrator; call orchestrator, oneshot or ensemble")
 
 
 def forwarded_error(message: str) -> Any:
     """The response for an error that a BLS callee sent."""
-    match = re.search(r"(INVALID_ARG|CANCELLED|UNAVAILABLE|INTERNAL): (.*)", message, re.DOTALL)
+    match = re.search(rf"({'|'.join(code for _, code in _CODES)}|INTERNAL): (.*)", message, re.DOTALL)
     return _response(match[1], match[2]) if match else _response("UNAVAILABLE", message)
 
 
 def _response(code: str, text: str) -> Any:
-    return pb_utils.InferenceResponse(
-        error=pb_utils.TritonError(f"{code}: {text}", getattr(pb_utils.TritonError, code))
-    )
+    status = getattr(pb_utils.TritonError, code, pb_utils.TritonError.UNAVAILABLE)  # Triton has none for a deadline
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{code}: {text}", status))

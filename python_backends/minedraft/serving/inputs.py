@@ -1,9 +1,13 @@
 """Reading a request's tensors and parameters."""
 
+import sys
 from typing import Any
 
-from minedraft.engine.parameters import parse_json
+from minedraft.engine import limits
+from minedraft.engine.limits import parse_json
 from minedraft.errors import InvalidRequestError
+
+PROMPT_FIELDS = ("text_input", "messages", "input_ids")
 
 _OWN_PREFIX = "minedraft_"
 # Tensors that add to the sampling parameters, since /generate has no other way to send a list.
@@ -11,17 +15,28 @@ _PARAMETER_TENSORS = ("stop", "stop_words", "bad_words", "stop_token_ids")
 
 
 class Inputs:
-    """Plain Python copies, which outlive the request."""
+    """Plain Python copies, which outlive the request. Sizes are checked before anything is copied.
 
-    def __init__(self, request: Any) -> None:
-        self.lists: dict[str, list[Any]] = {
-            tensor.name(): [_text(tensor.name(), value) for value in tensor.as_numpy().reshape(-1).tolist()]
-            for tensor in request.inputs()
-        }
+    A model in front of the orchestrator leaves the prompt's limit to that.
+    """
+
+    def __init__(self, request: Any, most_prompt_bytes: int = sys.maxsize) -> None:
+        self.most_prompt_bytes = most_prompt_bytes
+        self.size = 0  # in bytes
+        self.lists: dict[str, list[Any]] = {}
+        for tensor in request.inputs():
+            name, array = tensor.name(), tensor.as_numpy().reshape(-1)
+            size = sum(map(len, array)) + len(array) - 1 if array.dtype == object else array.nbytes
+            limits.check(name, size, most_prompt_bytes if name in PROMPT_FIELDS else limits.PARAMETER_BYTES, "bytes")
+            self.size += size
+            self.lists[name] = [_text(name, value) for value in array.tolist()]
         try:
-            parameters = parse_json(request.parameters() or "{}", "parameters")
+            text = request.parameters() or "{}"
         except UnicodeDecodeError:
             raise InvalidRequestError("parameters is not valid UTF-8") from None
+        limits.check("parameters", len(text), limits.PARAMETER_BYTES, "bytes")
+        self.size += len(text)
+        parameters = parse_json(text, "parameters")
         self.own = {
             key.removeprefix(_OWN_PREFIX): value for key, value in parameters.items() if key.startswith(_OWN_PREFIX)
         }

@@ -30,18 +30,19 @@ class OneshotModel:
             channel = Channel(request.get_response_sender())
             try:
                 arrays, outputs = _copy_inputs(request), list(request.requested_output_names())
-                threading.Thread(target=self._relay, args=(channel, arrays, outputs), daemon=True).start()
+                passed_on = {"timeout": request.timeout(), "request_id": request.request_id()}
+                threading.Thread(target=self._relay, args=(channel, arrays, outputs, passed_on), daemon=True).start()
             except Exception as error:
                 self._outbox.fail(channel, error)
 
     def finalize(self) -> None:
         self._outbox.stop()
 
-    def _relay(self, channel: Channel, arrays: dict[str, Any], outputs: list[str]) -> None:
+    def _relay(self, channel: Channel, arrays: dict[str, Any], outputs: list[str], passed_on: dict[str, Any]) -> None:
         ticket = secrets.token_hex(16)
         try:
             answer: dict[str, Any] = {}
-            responses = _call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket)
+            responses = _call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket, **passed_on)
             for index, response in enumerate(responses):
                 if response.has_error():
                     self._outbox.post(channel, partial(forwarded_error, response.error().message()), final=True)
@@ -69,12 +70,13 @@ def _copy_inputs(request: Any) -> dict[str, Any]:
     return arrays | {"sampling_parameters": strings([json.dumps(given)])}
 
 
-def _call(arrays: dict[str, Any], outputs: list[str], parameter: str, ticket: str) -> Any:
+def _call(arrays: dict[str, Any], outputs: list[str], parameter: str, ticket: str, **options: Any) -> Any:
     return pb_utils.InferenceRequest(
         model_name="orchestrator",
         inputs=[pb_utils.Tensor(name, array) for name, array in arrays.items()],
         requested_output_names=outputs,
         parameters={parameter: ticket},
+        **options,
     ).exec(decoupled=True)
 
 

@@ -1,177 +1,170 @@
 """The `orchestrator` model: Triton's requests in, the engine's outputs back."""
 
+import contextlib
 import gc
-import logging
-import weakref
-from collections.abc import Mapping
+import hmac
+import json
+import os
+import secrets
+import threading
+from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from minedraft.engine import limits
+from minedraft.engine import metrics as names
+from minedraft.engine.chat import describe_template
 from minedraft.engine.control import apply_control
-from minedraft.engine.engine import Engine
-from minedraft.engine.loop import EngineLoop
-from minedraft.engine.parameters import SamplingParameters, parse_json, parse_parameters
-from minedraft.engine.request import Output, Request
-from minedraft.errors import CancelledError, InvalidRequestError, MineDraftError
+from minedraft.engine.parameters import parse_parameters
+from minedraft.errors import InvalidRequestError, MineDraftError, UnavailableError, WorkerError
+from minedraft.serving.credentials import new_header
 from minedraft.serving.inputs import Inputs
 from minedraft.serving.outbox import Channel, Outbox
-from minedraft.serving.outputs import ResponseBuilder, text_response
+from minedraft.serving.outputs import text_response
 from minedraft.serving.publisher import Publisher
-from minedraft.serving.remote import RemoteWorker
-from minedraft.serving.startup import parameters_of, starting
-from minedraft.settings import EngineSettings, from_parameters
+from minedraft.serving.startup import parameters_of, starting, without_torch
+from minedraft.settings import OWNER_KEY_VARIABLE, EngineSettings, from_parameters
 
 if TYPE_CHECKING:
-    from minedraft.engine.intake import Intake
+    from minedraft.serving.deployed import Deployed
 
-logger = logging.getLogger(__name__)
-
-_PROMPT_FIELDS = ("text_input", "messages", "input_ids")
+_CONNECT_SECONDS = 0.1
 
 
 class OrchestratorModel:
     """Besides generating, it takes these request parameters from our own callers:
 
-    minedraft_ping     connect to the workers, and answer
-    minedraft_ticket   acknowledge this request at once, and let `minedraft_cancel` name it
-    minedraft_control  see engine/control.py
+    minedraft_ping      connect to the workers, and answer
+    minedraft_health    answer with an error unless it can generate
+    minedraft_describe  answer with what `minedraft_client.ServerInfo` holds
+    minedraft_ticket    acknowledge this request at once, and let `minedraft_cancel` name it
+    minedraft_drain     with the key of `serve`: admit no more, and answer once all requests have ended
+    minedraft_abort     with that: end them now
+    minedraft_control   see engine/control.py
     """
 
     def initialize(self, args: Mapping[str, str]) -> None:
         with starting():
             self._settings = from_parameters(EngineSettings, parameters_of(args))
-            import minedraft.engine.intake  # noqa: F401  (slow, so not at the first request)
-        served_name = self._settings.served_model_name or args["model_name"]
+            without_torch()
+            from minedraft.serving.reception import Reception  # imports transformers
+        self._served_name = self._settings.served_model_name or args["model_name"]
+        self._metrics, self._outbox, self._header = names.Metrics(), Outbox(), new_header()
+        self._reception = Reception(self._settings, self._outbox, self._metrics)
+        self._deployed: Deployed | None = None
+        self._connecting, self._stopping = threading.Lock(), threading.Event()
         # vLLM's dashboards filter on the first two; those for Triton's vLLM backend on the others.
         self._publisher = Publisher(
-            {"model_name": served_name, "engine": "0", "model": args["model_name"], "version": args["model_version"]}
+            {
+                "model_name": self._served_name,
+                "engine": "0",
+                "model": args["model_name"],
+                "version": args["model_version"],
+            }
         )
-        self._outbox = Outbox()
-        self._tickets: weakref.WeakValueDictionary[str, Request] = weakref.WeakValueDictionary()
-        self._connection: tuple[EngineLoop, Intake] | None = None
+        threading.Thread(target=self._connect_soon, name="minedraft-connect", daemon=True).start()
 
     def execute(self, requests: list[Any]) -> None:
+        from minedraft.serving.reception import Visit
+
         for request in requests:
-            channel = Channel(request.get_response_sender())
+            channel, outputs = Channel(request.get_response_sender()), list(request.requested_output_names())
+            visit = Visit(channel, secrets.token_hex(8), outputs, request.timeout() / 1e6)
             try:
-                self._accept(request, channel)
+                with contextlib.suppress(UnicodeDecodeError):
+                    visit.id = request.request_id() or visit.id
+                deployed = self._connect()
+                most_bytes = self._settings.max_prompt_bytes or limits.prompt_bytes(deployed.intake.model.max_model_len)
+                inputs = Inputs(request, most_bytes)
+                if not self._answered_itself(inputs, channel, deployed):
+                    self._reception.receive(visit, inputs, deployed)
             except Exception as error:  # anything that escaped would fail the other requests of this call
-                if not isinstance(error, MineDraftError):
-                    logger.exception("a request could not be read")
-                self._outbox.fail(channel, error)
+                self._reception.refuse(visit, error)
 
     def is_ready(self) -> bool:
-        return self._connection is None or self._connection[0].failure is None
+        """Only newer servers ask."""
+        return self._trouble() is None
 
     def finalize(self) -> None:
-        if self._connection:
-            self._connection[0].stop()
+        self._stopping.set()
+        self._reception.stop()
+        with self._connecting:
+            if self._deployed:
+                self._deployed.stop()
         self._outbox.stop()
         self._publisher.stop()
 
-    def _connect(self) -> tuple[EngineLoop, "Intake"]:
-        """At the first request, since Triton refuses BLS until every model has loaded."""
-        if self._connection is None:
-            from minedraft.checkpoints.vocabulary import check_same_vocabulary, load_tokenizer
-            from minedraft.engine.intake import Intake
+    def _trouble(self) -> Exception | None:
+        return self._reception.admission.refusal or (self._deployed.trouble if self._deployed else None)
 
-            settings = self._settings
-            engine = Engine(
-                settings, RemoteWorker("verifier"), RemoteWorker("drafter") if settings.use_drafter else None
-            )
-            target, draft = engine.verifier_info, engine.drafter_info
-            intake = Intake(target, settings.enable_prefix_caching)
-            if draft and draft.method == "draft_model":
-                check_same_vocabulary(
-                    target.name, intake.tokenizer, draft.name, load_tokenizer(draft.name, Path(draft.folder))
-                )
-            cache_config = {
-                "block_size": target.block_size,
-                "num_gpu_blocks": target.num_blocks,
-                "enable_prefix_caching": settings.enable_prefix_caching,
-            }
-            self._publisher.start(engine.recorder.metrics, {name: str(value) for name, value in cache_config.items()})
-            self._connection = EngineLoop(engine), intake
-            gc.freeze()  # what connecting has imported
-        return self._connection
+    def _connect_soon(self) -> None:
+        """So that health is known before any request. An error that lasts is left for a request to report."""
+        with contextlib.suppress(MineDraftError):
+            while not self._stopping.wait(_CONNECT_SECONDS) and self._deployed is None:
+                with contextlib.suppress(WorkerError):
+                    self._connect()
 
-    def _accept(self, triton_request: Any, channel: Channel) -> None:
-        inputs = Inputs(triton_request)
-        loop, intake = self._connect()
-        if "control" in inputs.own:
-            loop.call(
-                partial(
-                    self._control, loop.engine, parse_json(str(inputs.own["control"]), "minedraft_control"), channel
-                )
-            )
-            return
-        if "ping" in inputs.own or "cancel" in inputs.own:
-            if cancelled := self._tickets.get(str(inputs.own.get("cancel"))):
-                _cancel(loop, cancelled)
-            self._outbox.post(channel, partial(text_response, ""), final=True)
-            return
+    def _connect(self) -> "Deployed":
+        from minedraft.serving.deployed import Deployed
 
-        parameters = _read_parameters(inputs)
-        stream = inputs.one("stream", False)
-        field, text, prompt = _read_prompt(inputs, intake, parameters)
-        exclude = inputs.one("exclude_input_in_output", stream or field != "text_input")
-        if stream and not exclude:
-            raise InvalidRequestError("exclude_input_in_output cannot be false when stream is true")
+        with self._connecting:
+            if self._deployed is None:
+                self._deployed = Deployed(self._settings, self._metrics, self._header)
+                target = self._deployed.engine.verifier_info
+                cache_config = {
+                    "block_size": str(target.block_size),
+                    "num_gpu_blocks": str(target.num_blocks),
+                    "enable_prefix_caching": str(self._settings.enable_prefix_caching),
+                }
+                self._publisher.start(self._metrics, cache_config, partial(self._record_health, self._deployed))
+                gc.freeze()  # what connecting has imported
+            return self._deployed
 
-        def deliver(request: Request, output: Output) -> None:
-            self._outbox.post(channel, partial(build, request, output), final=output.final)
+    def _record_health(self, deployed: "Deployed") -> None:
+        self._metrics.set(names.READY, self._trouble() is None)
+        self._metrics.set(names.BROKEN, deployed.broken is not None)
+        self._metrics.set(names.WITHOUT_DRAFTER, deployed.engine.without_drafter)
+        self._metrics.add(names.HEARTBEATS)
 
-        request = intake.request(field, prompt, parameters, stream, deliver)
-        vocabulary = intake.model.vocabulary
-        echo = "" if exclude else vocabulary.decode(prompt) if text is None else text
-        build = ResponseBuilder(inputs, triton_request.requested_output_names(), vocabulary, echo)
-        if ticket := inputs.own.get("ticket"):
-            self._tickets[str(ticket)] = request
-            # Until its first response, a BLS call holds one of its caller's few server threads.
-            self._outbox.post(channel, partial(text_response, ""), final=False)
+    def _answered_itself(self, inputs: Inputs, channel: Channel, deployed: "Deployed") -> bool:
+        own, answer = inputs.own, partial(self._answer, channel)
+        if "control" in own:
+            changes = limits.parse_json(str(own["control"]), "minedraft_control")
+            deployed.loop.call(partial(_control, deployed, changes, answer))
+        elif "drain" in own:
+            key = os.environ.get(OWNER_KEY_VARIABLE)
+            if not (key and hmac.compare_digest(str(own["drain"]).encode(), key.encode())):
+                raise InvalidRequestError("minedraft_drain is only for the process that started this server")
+            self._reception.admission.close(partial(answer, None))
+            if "abort" in own:
+                deployed.loop.call(partial(deployed.engine.abort_all, UnavailableError("the server is shutting down")))
+        elif "health" in own:
+            if trouble := self._trouble():
+                answer(trouble)
+            else:
+                deployed.check(answer)
+        elif "describe" in own:
+            options = parse_parameters(inputs.sampling_parameters()).chat_template_kwargs
+            about = {"model": self._served_name, "max_model_len": deployed.intake.model.max_model_len}
+            answer(json.dumps(about | describe_template(deployed.intake.tokenizer, options)))
+        elif "ping" in own or "cancel" in own:
+            self._reception.cancel(str(own.get("cancel")))
+            answer(None)
         else:
-            channel.on_cancel = partial(_cancel, loop, request)
-        loop.submit(request)
-        if channel.on_cancel:
-            self._outbox.watch(channel)
+            return False
+        return True
 
-    def _control(self, engine: Engine, changes: Any, channel: Channel) -> None:
-        try:
-            report = msgspec.json.encode(apply_control(engine, changes)).decode()
-        except InvalidRequestError as error:
-            self._outbox.fail(channel, error)
+    def _answer(self, channel: Channel, result: Exception | str | None) -> None:
+        if isinstance(result, Exception):
+            self._outbox.fail(channel, result)
         else:
-            self._outbox.post(channel, partial(text_response, report), final=True)
+            self._outbox.post(channel, partial(text_response, result or ""), final=True)
 
 
-def _cancel(loop: EngineLoop, request: Request) -> None:
-    loop.abort(request, CancelledError("the request was cancelled"))
-
-
-def _read_parameters(inputs: Inputs) -> SamplingParameters:
-    given = inputs.sampling_parameters()
-    for name in ("image", "embedding_request"):
-        given[name] = inputs.lists.get(name, given.get(name))
-    parameters = parse_parameters(given)
-    if parameters.logprobs is None and inputs.one("return_cumulative_logprob"):
-        return msgspec.structs.replace(parameters, logprobs=0)
-    return parameters
-
-
-def _read_prompt(inputs: Inputs, intake: "Intake", parameters: SamplingParameters) -> tuple[str, str | None, list[int]]:
-    """The field that holds the prompt, its text if it has any, and its tokens."""
-    fields = [name for name in _PROMPT_FIELDS if name in inputs.lists]
-    if len(fields) != 1:
-        raise InvalidRequestError("send exactly one of text_input, messages and input_ids")
-    field = fields[0]
-    if field == "input_ids":
-        return field, None, inputs.lists[field]
-    text = inputs.one(field)
-    if field == "messages":  # a template writes its own special tokens
-        from minedraft.engine.intake import render_chat
-
-        text = render_chat(intake.tokenizer, parse_json(text, field), parameters.chat_template_kwargs)
-    return field, text, intake.encode(text, add_special_tokens=field == "text_input" and parameters.add_special_tokens)
+def _control(deployed: "Deployed", changes: Any, answer: Callable[[Exception | str], None]) -> None:
+    try:
+        answer(msgspec.json.encode(apply_control(deployed.engine, changes)).decode())
+    except InvalidRequestError as error:
+        answer(error)

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -18,7 +19,8 @@ from minedraft.serving.failures import error_response
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25  # each poll is a round trip to the server for every open request
+_POLL_SECONDS = 0.25
+_MOST_POLLED = 256  # at a time, and the others in turn: each is a round trip to the server
 
 
 @dataclass(eq=False)
@@ -27,17 +29,18 @@ class Channel:
 
     sender: Any
     on_cancel: Callable[[], None] | None = None
+    on_end: Callable[[], None] | None = None  # after the final response
 
 
 class Outbox:
     def __init__(self) -> None:
         self._actions: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._watched: set[Channel] = set()
+        self._watched: dict[Channel, None] = {}  # the next to be polled is first
         self._thread = threading.Thread(target=self._run, name="minedraft-outbox", daemon=True)
         self._thread.start()
 
     def watch(self, channel: Channel) -> None:
-        self._actions.put(lambda: self._watched.add(channel))
+        self._actions.put(lambda: self._watched.setdefault(channel))
 
     def post(self, channel: Channel, build: Callable[[], Any], *, final: bool) -> None:
         """`build` makes the response, on the outbox's thread."""
@@ -66,11 +69,11 @@ class Outbox:
                 logger.exception("a response could not be sent")
 
     def _poll(self) -> None:
-        for channel in [
-            channel for channel in self._watched if channel.sender is None or channel.sender.is_cancelled()
-        ]:
-            self._watched.remove(channel)
-            if channel.sender is not None and channel.on_cancel:
+        for channel in list(islice(self._watched, _MOST_POLLED)):
+            del self._watched[channel]
+            if channel.sender is not None and not channel.sender.is_cancelled():
+                self._watched[channel] = None
+            elif channel.on_cancel:
                 channel.on_cancel()
 
     def _send(self, channel: Channel, build: Callable[[], Any], final: bool) -> None:
@@ -83,8 +86,15 @@ class Outbox:
             response, final = error_response(error), True
             if channel.on_cancel:
                 channel.on_cancel()
-        if final:
-            # An open sender keeps its model loaded, so it must not wait for the cycle collector.
-            channel.sender = channel.on_cancel = None
-            self._watched.discard(channel)
-        sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0)
+        if not final:
+            sender.send(response, flags=0)
+            return
+        on_end = channel.on_end
+        # An open sender keeps its model loaded, so it must not wait for the cycle collector.
+        channel.sender = channel.on_cancel = channel.on_end = None
+        self._watched.pop(channel, None)
+        try:
+            sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        finally:
+            if on_end:
+                on_end()

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -11,6 +12,7 @@ from minedraft.engine.metrics import CACHE_CONFIG, FAMILIES, Family, Metrics, Se
 logger = logging.getLogger(__name__)
 
 _INTERVAL_SECONDS = 0.25
+_MOST_OBSERVATIONS = 4000  # in one update, or a backlog would hold up the heartbeat
 
 
 class Publisher:
@@ -35,11 +37,14 @@ class Publisher:
             for value in family.values if family is not CACHE_CONFIG else ():
                 self._metric(family, value)
 
-    def start(self, metrics: Metrics, cache_config: dict[str, str]) -> None:
+    def start(self, metrics: Metrics, cache_config: dict[str, str], refresh: Callable[[], None]) -> None:
+        """`refresh` runs before each update, for what the loop cannot record itself."""
         if self._families:
             self._series[CACHE_CONFIG, ""] = self._families[CACHE_CONFIG].Metric(labels=self._labels | cache_config)
             self._series[CACHE_CONFIG, ""].set(1)
-            self._thread = threading.Thread(target=self._run, args=(metrics,), name="minedraft-metrics", daemon=True)
+            self._thread = threading.Thread(
+                target=self._run, args=(metrics, refresh), name="minedraft-metrics", daemon=True
+            )
             self._thread.start()
 
     def stop(self) -> None:
@@ -49,12 +54,13 @@ class Publisher:
         self._series.clear()  # before their families
         self._families.clear()
 
-    def _run(self, metrics: Metrics) -> None:
+    def _run(self, metrics: Metrics, refresh: Callable[[], None]) -> None:
         order = {family: index for index, family in enumerate(FAMILIES)}
         while not self._stopping.wait(_INTERVAL_SECONDS):
             try:
+                refresh()
                 values = metrics.values.copy()
-                for _ in range(len(metrics.observations)):
+                for _ in range(min(len(metrics.observations), _MOST_OBSERVATIONS)):
                     family, value = metrics.observations.popleft()
                     self._metric(family, "").observe(value)
                 for series in sorted(values, key=lambda series: order[series[0]]):

@@ -1,5 +1,7 @@
-"""The workers as the orchestrator sees them: BLS calls."""
+"""The internal models as the orchestrator sees them: BLS calls."""
 
+import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,8 +10,10 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from minedraft.errors import WorkerError
+from minedraft.errors import WorkerError, WorkerLostError
 from minedraft.protocol import Batch, Proposal, Verdict, WorkerInfo
+from minedraft.serving.failures import SURVIVED
+from minedraft.serving.watchdog import Watchdog
 
 Reply = TypeVar("Reply")
 
@@ -24,14 +28,36 @@ class RemoteTensor:
         return int(self.tensor.shape()[0])
 
 
+def call_model(name: str, message: bytes, outputs: list[str], more_inputs: Sequence[Any] = ()) -> Any:
+    """Any failure but one that the model itself reports as survived means that it is lost."""
+    inputs = [pb_utils.Tensor("message", np.frombuffer(message, np.uint8)), *more_inputs]
+    try:
+        response = pb_utils.InferenceRequest(model_name=name, inputs=inputs, requested_output_names=outputs).exec()
+    except pb_utils.TritonModelException as error:
+        raise WorkerLostError(f"the {name} cannot be reached: {error}") from None
+    if response.has_error():
+        before, survived, after = response.error().message().partition(SURVIVED)
+        raise (
+            WorkerError(f"the {name} failed: {after}") if survived else WorkerLostError(f"the {name} is lost: {before}")
+        )
+    return response
+
+
 class RemoteWorker:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._epoch = 0
+    """`header` is the orchestrator's credentials, and `timeout` is for calls that bring none."""
+
+    def __init__(self, name: str, header: bytes, timeout: float) -> None:
+        self.name = name
+        self.watchdog = Watchdog(name)
+        self.answered = time.monotonic()
+        self.epoch = 0  # of the KV that the engine counts on
+        self._header, self._timeout = header, timeout
+        self._one_call = threading.Lock()  # or a check would be timed while it queues behind a long pass
 
     def describe(self) -> WorkerInfo:
         info = _reply(self._call(None, (), ["reply"]), WorkerInfo)
-        self._epoch = info.epoch
+        self.epoch = self.epoch or info.epoch
+        self.watchdog.watch(info.pid)
         return info
 
     def verify(self, batch: Batch, drafts: Sequence[RemoteTensor]) -> tuple[Verdict, RemoteTensor | None]:
@@ -46,20 +72,17 @@ class RemoteWorker:
 
     def _call(self, batch: Batch | None, forwarded: Sequence[RemoteTensor], outputs: list[str]) -> Any:
         if batch is not None:
-            batch.epoch = self._epoch
+            batch.epoch = self.epoch
         # New tensors for each call: Triton keeps per-call state on them, and two threads may forward the same drafts.
-        inputs = [pb_utils.Tensor("message", np.frombuffer(msgspec.msgpack.encode(batch), np.uint8))]
-        for index, each in enumerate(forwarded):
-            name = "features" if each.tensor.name() == "features" else f"drafts_{index}"
-            inputs.append(pb_utils.Tensor.from_dlpack(name, each.tensor))
-        try:
-            response = pb_utils.InferenceRequest(
-                model_name=self._name, inputs=inputs, requested_output_names=outputs
-            ).exec()
-        except pb_utils.TritonModelException as error:
-            raise WorkerError(f"the {self._name} cannot be reached: {error}") from None
-        if response.has_error():
-            raise WorkerError(f"the {self._name} failed: {response.error().message()}")
+        tensors = [
+            pb_utils.Tensor.from_dlpack(
+                "features" if each.tensor.name() == "features" else f"drafts_{index}", each.tensor
+            )
+            for index, each in enumerate(forwarded)
+        ]
+        with self._one_call, self.watchdog.timing(batch.timeout if batch else self._timeout):
+            response = call_model(self.name, self._header + msgspec.msgpack.encode(batch), outputs, tensors)
+        self.answered = time.monotonic()
         return response
 
 

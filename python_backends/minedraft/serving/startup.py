@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 
 import triton_python_backend_utils as pb_utils
@@ -26,7 +27,15 @@ class _TritonLog(logging.Handler):
 
 
 def parameters_of(args: Mapping[str, str]) -> dict[str, str]:
-    return {name: value["string_value"] for name, value in json.loads(args["model_config"])["parameters"].items()}
+    return {
+        name: value["string_value"] for name, value in json.loads(args["model_config"]).get("parameters", {}).items()
+    }
+
+
+def without_torch() -> None:
+    """For a model that needs only transformers' tokenizers, which would import torch: seconds, and 200 MB."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

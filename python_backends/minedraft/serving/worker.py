@@ -1,6 +1,7 @@
 """The `drafter` and `verifier` models."""
 
 import logging
+import os
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,10 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from minedraft import machine
-from minedraft.errors import WorkerError
+from minedraft.errors import WorkerLostError
 from minedraft.protocol import MAX_DRAFT_TENSORS, Batch
+from minedraft.serving.credentials import Doorkeeper
+from minedraft.serving.failures import SURVIVED, refusal_response
 from minedraft.serving.startup import parameters_of, starting
 from minedraft.settings import WorkerSettings, from_parameters
 
@@ -22,7 +25,7 @@ _FORWARDED = (*(f"drafts_{index}" for index in range(MAX_DRAFT_TENSORS)), "featu
 
 
 class _WorkerModel:
-    """`message` is a `Batch` in MessagePack, or nil to ask for the worker's description."""
+    """`message` is the caller's credentials, then in MessagePack a `Batch`, or nil to ask for a description."""
 
     _output: str  # the tensor that it makes for the other worker
 
@@ -49,22 +52,27 @@ class _WorkerModel:
             torch.set_num_threads(self._worker.describe().torch_threads)
             self._to_host = settings.transport == "host"
             self._epoch = secrets.randbits(63)
+            self._door = Doorkeeper()
+            self._failure: str | None = None  # after which it is of no more use
             self._from_dlpack = torch.utils.dlpack.from_dlpack
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._respond(request) for request in requests]
 
     def _respond(self, request: Any) -> Any:
+        message = self._door.opened(pb_utils.get_input_tensor_by_name(request, "message").as_numpy().data)
+        if message is None:
+            return refusal_response()
         try:
-            batch = _decode(pb_utils.get_input_tensor_by_name(request, "message").as_numpy())
+            batch = _decode(message)
+            if self._failure or (batch and batch.epoch != self._epoch):
+                return _error(self._failure or "it was reloaded, and its KV is gone")
             # Views of buffers that Triton takes back with the request, so a worker waits for its device.
             tensors = (pb_utils.get_input_tensor_by_name(request, name) for name in _FORWARDED)
             forwarded = [self._from_dlpack(tensor.to_dlpack()) for tensor in tensors if tensor is not None]
             made = None
             if batch is None:
-                reply = msgspec.structs.replace(self._worker.describe(), epoch=self._epoch)
-            elif batch.epoch != self._epoch:
-                raise WorkerError("it was reloaded and has lost its KV; reload the orchestrator too")
+                reply = msgspec.structs.replace(self._worker.describe(), epoch=self._epoch, pid=os.getpid())
             else:
                 reply, made = self._run(batch, forwarded)
             outputs = [pb_utils.Tensor("reply", np.frombuffer(msgspec.msgpack.encode(reply), np.uint8))]
@@ -75,7 +83,25 @@ class _WorkerModel:
             return pb_utils.InferenceResponse(outputs)
         except Exception as error:
             logger.exception("a call failed")
-            return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{type(error).__name__}: {error}"))
+            text = f"{type(error).__name__}: {error}"
+            if isinstance(error, WorkerLostError) or not self._device_works():
+                self._failure = text
+            return _error(self._failure or SURVIVED + text)
+
+    def _device_works(self) -> bool:
+        """After some CUDA errors, every later call fails."""
+        import torch
+
+        try:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+
+def _error(text: str) -> Any:
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(text))
 
 
 class DrafterModel(_WorkerModel):

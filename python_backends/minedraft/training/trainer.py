@@ -16,7 +16,7 @@ from minedraft.checkpoints.heads import read_head
 from minedraft.checkpoints.tensors import StoredTensors
 from minedraft.checkpoints.vocabulary import load_tokenizer, read_eos_ids
 from minedraft.checkpoints.workers import Checkpoint, read_model
-from minedraft.engine.intake import render_chat
+from minedraft.engine.chat import render_chat
 from minedraft.errors import InvalidRequestError, MineDraftError
 from minedraft.prompt_files import PromptRecord
 from minedraft.protocol import Needs

@@ -7,15 +7,19 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from minedraft.errors import GrammarError
 from minedraft.protocol import Batch, Row, Verdict, WorkerInfo
 from minedraft.runtime.layout import Span, upload
 from minedraft.runtime.model import Model
-from minedraft.sampling.picking import Pick, describe_logprobs, penalty_context, pick_tokens
+from minedraft.sampling.grammar import Matchers
+from minedraft.sampling.picking import Pick, answer_so_far, describe_logprobs, penalty_context, pick_tokens
+from minedraft.sampling.processors import keep_allowed
 
 
 class VerifierWorker:
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._matchers = Matchers()
 
     def describe(self) -> WorkerInfo:
         return self.model.info
@@ -32,16 +36,26 @@ class VerifierWorker:
         started, rows = time.perf_counter(), batch.rows
         tokens = self.model.gather_tokens(rows, drafts)
         spans = [Span(row.start, row.end, row.blocks, row.num_drafts + 1 if row.picks else 0) for row in rows]
+        self._matchers.next_call()
+        # Read before the pass, so that the masks are made while a GPU computes.
+        fed = tokens.tolist() if any(row.sampling.grammar for row in rows) else []
         logits, features = self.model.run(tokens, spans)
         edges = [0, *accumulate(span.end - span.start for span in spans)]
 
+        verdict = Verdict([])
         picks: list[Pick] = []
+        masked: dict[int, int] = {}  # by row: the positions that its grammar reaches
         logprobs: dict[int, Tensor] = {}
         for index, (row, span) in enumerate(zip(rows, spans, strict=True)):
             if not span.wanted:
                 continue
             if row.sampling.logprobs is not None:  # of the model itself, before any processor
                 logprobs[index] = logits[len(picks) : len(picks) + span.wanted].log_softmax(dim=1)
+            if row.sampling.grammar:
+                answer = answer_so_far(row, fed[edges[index] : edges[index + 1]])
+                masked[index], reason = self._constrain(logits[len(picks) :], row, answer)
+                if not masked[index]:
+                    verdict.dead_ends[index] = reason
             context = penalty_context(row, tokens, edges[index], edges[index + 1])
             picks += (
                 Pick(row.sampling, position, context) for position in range(row.end - row.num_drafts, row.end + 1)
@@ -49,14 +63,14 @@ class VerifierWorker:
         # One read for both, since each waits for the device.
         fed_then_picked = torch.cat([tokens, pick_tokens(self.model.kernels, logits, picks)[0]]).tolist()
 
-        verdict, first = Verdict([]), len(tokens)
+        first = len(tokens)
         for index, (row, span, end) in enumerate(zip(rows, spans, edges[1:], strict=True)):
             own, proposed = fed_then_picked[first : first + span.wanted], fed_then_picked[end - row.num_drafts : end]
             first += span.wanted
             accepted = next(
                 (i for i, pair in enumerate(zip(own, proposed, strict=False)) if pair[0] != pair[1]), len(proposed)
             )
-            verdict.tokens.append(own[: accepted + 1])
+            verdict.tokens.append(own[: max(1, min(accepted + 1, masked.get(index, span.wanted)))])
             if index in logprobs:
                 verdict.logprobs[index] = describe_logprobs(
                     logprobs[index], verdict.tokens[-1], row.sampling.logprobs or 0
@@ -66,6 +80,17 @@ class VerifierWorker:
             sent = self._confirmed(features, rows, edges, verdict)
         verdict.seconds = time.perf_counter() - started
         return verdict, sent
+
+    def _constrain(self, logits: Tensor, row: Row, answer: list[int]) -> tuple[int, str]:
+        """Masks the row's positions while its drafts keep to the grammar. Returns how many, and why no more."""
+        for depth in range(row.num_drafts + 1):
+            try:
+                keep_allowed(
+                    logits[depth], self._matchers.allowed(row.sampling, answer[: len(answer) - row.num_drafts + depth])
+                )
+            except GrammarError as error:
+                return depth, str(error)
+        return row.num_drafts + 1, ""
 
     def _confirmed(self, features: Tensor, rows: list[Row], edges: list[int], verdict: Verdict) -> Tensor:
         """The confirmed positions' features, then each row's `last` if the drafter needs that; as flat bytes."""

@@ -1,0 +1,48 @@
+"""Exit with 0 if a server can generate, and otherwise say why not."""
+
+import argparse
+import time
+
+from minedraft.cli.values import positive_number
+from minedraft.engine import metrics as names
+from minedraft.errors import MineDraftError
+from minedraft.launch.http import Scrape, read_url
+from minedraft_client import AuthenticationError, Client
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--url", default="http://127.0.0.1:8000", help="http://HOST:PORT or grpc://HOST:PORT (default: %(default)s)")
+    add("--metrics-url", default="http://127.0.0.1:8002", help="asked if the server wants a key (default: %(default)s)")
+    add("--timeout", type=positive_number, default=5.0, metavar="SECONDS", help="default: %(default)s")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        with Client(arguments.url) as client:
+            client.check_health(timeout=arguments.timeout)
+    except AuthenticationError:
+        _check_metrics(arguments.metrics_url, arguments.timeout)
+    except ValueError as error:
+        raise MineDraftError(str(error)) from None
+    print("ready")
+
+
+def _check_metrics(url: str, timeout: float) -> None:
+    """The orchestrator's own view of its workers, which counts only while its heartbeat moves."""
+
+    def scrape() -> Scrape:
+        try:
+            return Scrape(read_url(f"{url.rstrip('/').removesuffix('/metrics')}/metrics", timeout=timeout))
+        except (OSError, ValueError) as error:
+            raise MineDraftError(
+                f"The server wants a key, and its metrics are not at {url}: {error}. Set --metrics-url."
+            ) from None
+
+    deadline, first = time.monotonic() + timeout, scrape().get(names.HEARTBEATS)
+    while (latest := scrape()).get(names.HEARTBEATS) == first:
+        if time.monotonic() > deadline:
+            raise MineDraftError("the orchestrator does not answer")
+        time.sleep(0.1)
+    if not latest.get(names.READY):
+        raise MineDraftError("the server is shutting down, or its verifier is down")
