@@ -14,7 +14,7 @@ spec:
       labels: {app: minedraft}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8002"}
     spec:
-      terminationGracePeriodSeconds: 300  # keep it above the longest answer
+      terminationGracePeriodSeconds: 300  # above --shutdown-timeout
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
@@ -23,11 +23,16 @@ spec:
       containers:
         - name: minedraft
           image: minedraft:0.1.0  # as you pushed it
-          args: [--max-num-seqs, "64"]
+          args: [--max-num-seqs, "64", --openai-port, "9000", --shutdown-timeout, "270"]
+          env:
+            - name: MINEDRAFT_API_KEY  # kubectl create secret generic minedraft --from-literal api-key=...
+              valueFrom:
+                secretKeyRef: {name: minedraft, key: api-key, optional: true}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
+            - {name: openai, containerPort: 9000}
           resources:
             requests: {cpu: "4", memory: 16Gi}
             limits: {nvidia.com/gpu: 2, memory: 32Gi}
@@ -43,23 +48,15 @@ spec:
             periodSeconds: 5
             failureThreshold: 240
           readinessProbe:
-            httpGet: {path: /v2/models/orchestrator/ready, port: http}
-            timeoutSeconds: 6
-          livenessProbe:
+            exec: {command: [minedraft, health]}
+            timeoutSeconds: 10
+          livenessProbe:  # serve reloads a lost worker, and exits if that cannot help
             httpGet: {path: /v2/health/live, port: http}
             timeoutSeconds: 6
             failureThreshold: 6
           lifecycle:
-            preStop:  # Triton cuts open streams when it stops, so wait for the Service to let go and for them to end
-              exec:
-                command:
-                  - sh
-                  - -c
-                  - >-
-                    sleep 5;
-                    while curl --silent --noproxy '*' --max-time 5 http://127.0.0.1:8002/metrics
-                    | grep --quiet --extended-regexp '^vllm:num_requests_(running|waiting)[{].*[}] [1-9]';
-                    do sleep 1; done
+            preStop:  # for the Service to let go, before SIGTERM stops admission
+              exec: {command: [sleep, "5"]}
       volumes:
         - name: shared-memory  # every call between the models passes through it
           emptyDir: {medium: Memory, sizeLimit: 4Gi}
@@ -76,3 +73,4 @@ spec:
     - {name: http, port: 8000, targetPort: http}
     - {name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c}
     - {name: metrics, port: 8002, targetPort: metrics}
+    - {name: openai, port: 9000, targetPort: openai}

@@ -2,6 +2,7 @@ import os
 
 # As in a worker: torch's idle threads must not spin on the cores that a server under test needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # a grammar's trial forks, and its child uses no gRPC
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each process keeps to its share of the cores, and so do its servers: teams of threads that compete are slow.
@@ -26,7 +27,7 @@ settings.load_profile("seeded")
 
 
 # Tests that share a costly fixture share a process. The longest groups start first.
-_COSTLY_FIXTURES = ("medium_oracle", "tiny_server", "twins", "cases", "trained")
+_COSTLY_FIXTURES = ("medium_oracle", "tiny_server", "operated", "twins", "cases", "trained")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -48,7 +49,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def tiny_folders(tmp_path_factory):
     """A target and its drafter."""
-    target = models.tiny_model(models.tiny_config())
+    target = models.tiny_model(models.tiny_config(max_position_embeddings=8448))
     return models.save(target, tmp_path_factory.mktemp("target")), models.save(
         models.blurred(target), tmp_path_factory.mktemp("drafter")
     )

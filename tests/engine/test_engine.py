@@ -2,14 +2,12 @@
 
 import random
 import threading
-import time
 
 import pytest
 import torch
 
 from minedraft.engine import metrics as names
-from minedraft.engine.loop import EngineLoop
-from minedraft.errors import CancelledError, InvalidRequestError, WorkerError
+from minedraft.errors import InvalidRequestError, WorkerError
 from minedraft.protocol import Batch, Row
 from support import models
 from support.engines import MODES, SPECULATIVE_MODES, Described, Harness, load_worker
@@ -190,58 +188,27 @@ def test_both_workers_are_called_at_once_on_different_batches(tiny_pair):
     assert verified[:2] == verified[2:] and len(verified[0]) == 2 and verified[0] | verified[1] == {0, 1, 2, 3}
 
 
+@pytest.fixture(scope="module")
+def long_pair(tiny_folders):
+    sizes = {"max_model_len": 8448, "block_size": 16, "num_kv_blocks": 600}
+    return load_worker(tiny_folders[0], **sizes), load_worker(tiny_folders[1], drafting=True, **sizes)
+
+
 @pytest.mark.parametrize("mode", MODES)
-def test_a_long_prompt_stalls_no_stream_and_the_drafter_delays_no_first_token(tiny_pair, mode):
-    harness = Harness(*tiny_pair, mode, max_num_seqs=4, max_num_batched_tokens=16, bench_controls=True)
-    stream = harness.submit(PROMPTS[1], max_tokens=240, ignore_eos=True)
+def test_a_long_prompt_stalls_no_stream_and_the_drafter_delays_no_first_token(long_pair, mode):
+    harness = Harness(*long_pair, mode, bench_controls=True)
+    streams = [harness.submit(prompt, max_tokens=450, ignore_eos=True) for prompt in PROMPTS[:2]]
     harness.step(4)
-    harness.engine.recorder.timeline.clear()
-    long, before = harness.submit(list(range(4, 204)), max_tokens=8), len(stream.outputs)
+    steps = harness.engine.recorder.timeline
+    steps.clear()
+    long, sent = harness.submit(random.Random(0).choices(range(4, 260), k=8000), max_tokens=8), []
     while not long.outputs:
         harness.step()
-    steps = harness.engine.recorder.timeline
-    passes = [step for step in steps if step.verifier_tokens]
-    assert len(passes) > 12 and len(stream.outputs) - before >= len(passes) // 2
-    assert all(step.drafter_tokens <= 6 for step in steps if not step.verifier_tokens)
-
-
-class Failing(Described):
-    failures = 0
-
-    def __getattr__(self, name):
-        def fail(*_):
-            raise WorkerError("gone")
-
-        self.failures -= 1
-        return fail if self.failures >= 0 else super().__getattr__(name)
-
-
-@pytest.mark.parametrize("mode", ["sequential", "parallel", "ahead"])
-def test_a_failed_drafter_costs_only_speed_and_a_failed_verifier_only_its_requests(tiny_pair, tiny_oracle, mode):
-    verifier, drafter = map(Failing, tiny_pair)
-    harness = Harness(verifier, drafter, mode)
-    answers = [harness.submit(prompt, max_tokens=40, ignore_eos=True) for prompt in PROMPTS]
-    harness.step(4)
-    drafter.failures = 1
-    harness.finish()
-    assert [answer.ids for answer in answers] == [tiny_oracle.greedy(prompt, 40) for prompt in PROMPTS]
-    assert harness.metric(names.FAILURES, "drafter") == 1
-    verifier.failures = 1
-    assert isinstance(harness.generate(PROMPTS[4], n=2).error, WorkerError)
-    assert harness.generate(PROMPTS[4], ignore_eos=True).ids == tiny_oracle.greedy(PROMPTS[4], 16)
-
-
-def test_an_internal_error_answers_every_request(tiny_pair):
-    harness = Harness(tiny_pair[0])
-    first, harness.engine.planner = harness.submit(PROMPTS[0]), None
-    loop = EngineLoop(harness.engine)
-    while not first.outputs:
-        time.sleep(0.01)
-    later = Harness(tiny_pair[0]).submit(PROMPTS[0])
-    loop.submit(later.request)
-    loop.abort(first.request, CancelledError())
-    loop.stop()
-    assert "internal error" in str(first.error) and "internal error" in str(later.error)
+        if steps[-1].verifier_tokens:
+            sent.append([len(stream.outputs) for stream in streams])
+    assert len(sent) > 8000 // 128
+    assert all(new > old for pair in zip(sent, sent[2:], strict=False) for old, new in zip(*pair, strict=True))
+    assert all(step.drafter_tokens <= 12 for step in steps if not step.verifier_tokens)
 
 
 @pytest.mark.parametrize(

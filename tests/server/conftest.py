@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from support.servers import serving
+from support.servers import gateway_for, serving
 
 
 @pytest.fixture(scope="package")
@@ -23,3 +23,9 @@ def tiny_server(tiny_folders):
     with serving(*flags, "--mode", "parallel", "-k", 3) as served:
         os.sched_setaffinity(0, own)
         yield served
+
+
+@pytest.fixture(scope="package")
+def gateway_url(tiny_server):
+    with gateway_for(tiny_server.grpc) as url:
+        yield url

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from minedraft.launch.http import read_url
 from minedraft.launch.installation import find_installation
-from minedraft.launch.server import read_url
 from minedraft_client import Client, InvalidRequestError
 from support.servers import MINEDRAFT, minedraft
 

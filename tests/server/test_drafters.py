@@ -6,7 +6,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from minedraft_client import Client, UnavailableError
+from minedraft_client import Client
 from support import heads, models
 from support.engines import load_worker
 from support.oracle import Oracle
@@ -34,7 +34,7 @@ def test_ngram_gives_plains_tokens(tmp_path):
         heads.check_served(served, Oracle(target), (*MODES, "ahead"))
 
 
-def test_eagle3_over_two_ranks_equals_one_rank_and_a_dead_rank_is_an_error(tmp_path):
+def test_eagle3_over_two_ranks_equals_one_rank_and_a_dead_rank_costs_only_a_reload(tmp_path):
     case = heads.build("eagle3, speculators", tmp_path)
     with serving(*flags(case), "--tensor-parallel-size", 2) as served:
         heads.check_served(served, Oracle(case.target), MODES)
@@ -53,6 +53,8 @@ def test_eagle3_over_two_ranks_equals_one_rank_and_a_dead_rank_is_an_error(tmp_p
 
             (follower,) = served.server.processes()["verifier"].children()
             follower.kill()
-            with pytest.raises(UnavailableError, match="tensor parallelism has stopped"):
-                client.generate([5, 6])
+            again = client.generate(
+                prompt, max_tokens=heads.OUTPUT, ignore_eos=True, temperature=heads.TEMPERATURE, seed=seed
+            )
+            assert again.token_ids == expected.ids and again.draft_tokens
     assert not psutil.pid_exists(follower.pid)

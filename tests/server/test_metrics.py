@@ -1,11 +1,9 @@
 import json
 import random
 import re
-import subprocess
 from pathlib import Path
 
 import psutil
-import pytest
 import yaml
 
 from minedraft.engine import metrics as names
@@ -70,20 +68,13 @@ def test_every_family_is_live_and_documented(tiny_server):
         assert f"`{family.name.partition(':')[2]}`" in page
 
 
-def test_the_manifests_drain_ends_only_when_no_request_is_left(tiny_server):
-    workload, _ = yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())
-    *shell, script = workload["spec"]["template"]["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
-    script = script.replace("sleep 5", "sleep 0").replace(":8002", f":{tiny_server.server.addresses.metrics}")
-    with Client(tiny_server.grpc) as client:
-        with client.stream([5], max_tokens=2000, n=100, ignore_eos=True) as stream:
-            next(iter(stream))
-            while not tiny_server.probe.scrape().get(names.RUNNING):
-                pass
-            drain = subprocess.Popen([*shell, script])
-            with pytest.raises(subprocess.TimeoutExpired):
-                drain.wait(1.5)
-        assert drain.wait(60) == 0
-    assert not tiny_server.probe.scrape().get(names.RUNNING)
+def test_every_metric_and_label_in_the_alert_rules_exists(tiny_server):
+    (group,) = yaml.safe_load((ROOT / "dashboards" / "alerts.yaml").read_text())["groups"]
+    live, page = tiny_server.settled().series, (ROOT / "docs" / "operations.md").read_text()
+    for rule in group["rules"]:
+        (name,), wanted = re.findall(r"\w+:\w+", rule["expr"]), dict(re.findall(r'(\w+)="(\w+)"', rule["expr"]))
+        assert any(wanted.items() <= labels.items() for labels, _ in live[name]), rule
+        assert rule["alert"] in page
 
 
 def test_workers_keep_to_their_cores_and_rest_when_idle(tiny_server):

@@ -161,7 +161,7 @@ def test_messages_and_input_ids(tiny_server, tiny_oracle):
     [
         ({}, "text_input"),
         ({"text_input": ""}, "text_input"),
-        ({"text_input": "x" * 2048}, "text_input has 2048 tokens"),
+        ({"text_input": "x" * 8448}, "text_input has 8448 tokens"),
         ({"text_input": "x", "input_ids": [5]}, "exactly one"),
         ({"input_ids": [5, 99999]}, "input_ids"),
         ({"messages": "[{"}, "messages"),

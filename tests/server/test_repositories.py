@@ -2,18 +2,20 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
+import openai
 import pytest
 
 from minedraft.cli.main import main
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.installation import find_installation
 from minedraft.launch.repository import template_repository
-from minedraft.launch.server import Server, read_url
+from minedraft.launch.server import Server
 from minedraft.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL
 from minedraft_client import Client, UnavailableError
-from support.servers import Served
+from support.servers import MINEDRAFT, Served
 
 
 def files_under(folder):
@@ -41,18 +43,22 @@ def test_an_export_is_served_offline_from_read_only_folders_and_holds_no_token(
         server.wait_until_ready()
         with Client(server.addresses.url("grpc")) as client:
             answer = client.generate([9, 8, 7], temperature=0, ignore_eos=True)
-            # A reloaded verifier has lost its KV: an error, and never wrong text.
+            # An operator's reload is survived too, with no hit on the KV that went with it.
             for action in ("unload", "load"):
-                read_url(f"{server.addresses.url('http')}/v2/repository/models/verifier/{action}", {})
-            with pytest.raises(UnavailableError, match="lost its KV"):
-                client.generate([9, 8, 7])
+                server.ask(f"repository/models/verifier/{action}", {})
+            assert (
+                client.generate([9, 8, 7, *answer.token_ids], temperature=0, max_tokens=4, ignore_eos=True).token_ids
+                == tiny_oracle.greedy([9, 8, 7], 20)[16:]
+            )
     assert answer.token_ids == tiny_oracle.greedy([9, 8, 7], 16) and answer.accepted_tokens
     # Root ignores the modes, so look too. Python itself may try to cache model.py.
     assert {path for path in files_under(mount).keys() - before if "__pycache__" not in path.parts} == set()
     assert all(path.stat().st_mtime_ns == moment for path, moment in before.items() if path.is_file())
 
 
-def test_an_export_of_the_first_release_is_still_served(tiny_folders, tiny_oracle, tmp_path):
+def test_an_export_of_the_first_release_is_still_served_and_fails_at_once_without_its_verifier(
+    tiny_folders, tiny_oracle, tmp_path
+):
     repository = shutil.copytree(Path(__file__).parents[1] / "stored" / "export-1", tmp_path / "models")
     for name, named, folder in zip(
         ("verifier", "drafter"), (DEFAULT_MODEL, DEFAULT_DRAFT_MODEL), tiny_folders, strict=True
@@ -65,9 +71,15 @@ def test_an_export_of_the_first_release_is_still_served(tiny_folders, tiny_oracl
             assert client.generate([9, 8, 7], temperature=0, ignore_eos=True).token_ids == tiny_oracle.greedy(
                 [9, 8, 7], 16
             )
+            stream = client.stream([5], max_tokens=None, n=64, ignore_eos=True, timeout=60)
+            next(stream)
+            server.processes()["verifier"].kill()
+            for ask in (lambda: list(stream), lambda: client.generate([5], timeout=60), client.check_health):
+                with pytest.raises(UnavailableError, match="this server cannot reload it"):
+                    ask()
 
 
-def test_the_committed_repository_is_served_as_it_stands():
+def test_the_committed_repository_is_served_as_it_stands_and_calls_a_tool_through_a_gateway_of_its_own():
     with Server(find_installation(), template_repository(), Addresses(), print, ["--model-config-name=cpu"]) as server:
         server.wait_until_ready()
         served = Served(server)
@@ -75,4 +87,22 @@ def test_the_committed_repository_is_served_as_it_stands():
         status, answer = served.generate(messages=messages, temperature=0, return_finish_reason=True)
         assert (status, answer["finish_reason"]) == (200, "stop") and "Paris" in answer["text_output"]
         assert served.probe.scrape(finished=1).series["vllm:num_requests_running"][0][0]["model_name"] == DEFAULT_MODEL
+
+        command = [*MINEDRAFT, "gateway", "--url", served.http, "--openai-port", "0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as gateway:
+            try:
+                sdk = openai.OpenAI(base_url=gateway.stdout.readline().split()[-1], api_key="none")
+                city = {"type": "object", "properties": {"city": {"type": "string"}}}
+                (choice,) = sdk.chat.completions.create(
+                    model=DEFAULT_MODEL,
+                    messages=[{"role": "user", "content": "What is the weather in Oslo?"}],
+                    tools=[{"type": "function", "function": {"name": "get_weather", "parameters": city}}],
+                    temperature=0,
+                    max_tokens=60,
+                ).choices
+            finally:
+                gateway.terminate()
+        assert gateway.returncode == 0 and choice.finish_reason == "tool_calls", choice
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
     assert server.process.returncode == 0

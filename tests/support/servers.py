@@ -15,7 +15,9 @@ from tritonclient.utils import np_to_triton_dtype
 from minedraft.bench.probe import Probe
 from minedraft.cli.deployment import deployment_from
 from minedraft.cli.main import build_parser
-from minedraft.launch.addresses import Addresses
+from minedraft.gateway.app import Gateway
+from minedraft.gateway.server import running_gateway
+from minedraft.launch.addresses import Addresses, listen
 from minedraft.launch.server import running_server
 
 MINEDRAFT = [sys.executable, "-m", "minedraft"]
@@ -69,7 +71,7 @@ class Served:
         last, deadline = None, time.monotonic() + 60
         while time.monotonic() < deadline:
             scrape = self.probe.scrape()
-            ours = {name: series for name, series in scrape.series.items() if ":" in name}
+            ours = {name: series for name, series in scrape.series.items() if ":" in name and "heartbeats" not in name}
             if ours == last and not ours["vllm:num_requests_running"][0][1]:
                 return scrape
             last = ours
@@ -91,3 +93,9 @@ def serving(*flags, tritonserver=None):
     """A server whose mode can be switched."""
     with running_server(deployment(*flags, bench_controls=True), Addresses(), print, tritonserver) as server:
         yield Served(server)
+
+
+@contextlib.contextmanager
+def gateway_for(url):
+    with listen("127.0.0.1", 0, "openai") as listener, running_gateway(Gateway(url, None, None), listener, 1):
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"

@@ -214,6 +214,10 @@ def test_the_images_command_and_the_manifests_agree_with_the_product():
         "http": flags.http_port,
         "grpc": flags.grpc_port,
         "metrics": flags.metrics_port,
+        "openai": flags.openai_port,
     }
+    assert flags.shutdown_timeout < pod["terminationGracePeriodSeconds"]
+    probe = build_parser().parse_args(container["readinessProbe"]["exec"]["command"][1:])
+    assert probe.url.endswith(f":{flags.http_port}") and probe.metrics_url.endswith(f":{flags.metrics_port}")
     assert {port["targetPort"] for port in service["spec"]["ports"]} == set(ports)
     assert re.search(r"^USER (\d+)", dockerfile, re.MULTILINE)[1] == str(pod["securityContext"]["runAsUser"]) != "0"

@@ -102,4 +102,4 @@ def test_any_json_is_accepted_or_refused_by_name(name, value):
 
 
 def test_the_client_knows_every_parameter():
-    assert set(Parameters.__annotations__) == set(SamplingParameters.__struct_fields__)
+    assert set(Parameters.__annotations__) == {*SamplingParameters.__struct_fields__, "response_format", "id"}

@@ -8,12 +8,13 @@ from minedraft.engine.drafter_calls import DrafterCalls
 from minedraft.engine.pairing import check_pair
 from minedraft.engine.recorder import Recorder, StepTiming
 from minedraft.engine.recovery import LossListener, Standing, patience
-from minedraft.engine.request import Choice, Request
-from minedraft.errors import DeadlineError, InvalidRequestError, UnavailableError, WorkerError, WorkerLostError
-from minedraft.protocol import Batch, Drafter, Forwarded, Proposal, Row, Verdict, Verifier, WorkerInfo
+from minedraft.engine.request import Request
+from minedraft.engine.roster import Roster
+from minedraft.errors import UnavailableError, WorkerError, WorkerLostError
+from minedraft.protocol import Batch, Drafter, Proposal, Row, Verdict, Verifier, WorkerInfo
 from minedraft.scheduling.planner import Planner
 from minedraft.scheduling.scheduler import Scheduler
-from minedraft.scheduling.sequence import Progress, Sequence
+from minedraft.scheduling.sequence import Progress
 from minedraft.scheduling.step import Call, Mode, Plan, Step
 from minedraft.settings import EngineSettings
 
@@ -45,7 +46,7 @@ class Engine:
         self.recorder = Recorder(metrics or names.Metrics(), keep_timeline=settings.bench_controls)
         self.recorder.state(self.scheduler)
         self.step_allowance = settings.worker_timeout  # seconds
-        self._choices: dict[Sequence, Choice] = {}
+        self.roster = Roster(self.scheduler, self.recorder)
 
     @property
     def has_work(self) -> bool:
@@ -60,34 +61,20 @@ class Engine:
         if self.workers["verifier"].hopeless:
             request.send_error(UnavailableError(str(self.workers["verifier"].loss)))
             return
-        for choice in request.choices:
-            self._choices[choice.sequence] = choice
-            self.scheduler.add(choice.sequence)
+        self.roster.add(request)
         self._fit(request)
 
     def abort(self, request: Request, error: Exception) -> None:
-        if request.done:
-            return
-        for choice in request.choices:
-            if choice.sequence in self._choices:
-                self._finish(choice, "abort")
-        request.send_error(error)
+        self.roster.abort(request, error)
         self.recorder.state(self.scheduler)
 
-    def abort_all(self, error: Exception) -> None:
-        for request in self._requests():
-            self.abort(request, error)
-
-    def expire(self, now: float) -> None:
-        for request in self._requests():
-            if now >= request.deadline:
-                self.abort(
-                    request, DeadlineError(f"the request was not finished in {now - request.arrival_time:.1f} s")
-                )
+    def tick(self, now: float) -> None:
+        """Several times a second, busy or not."""
+        self.roster.expire(now)
         self.recorder.state(self.scheduler)
 
     def close(self, error: Exception) -> None:
-        for request in self._requests():
+        for request in self.roster.requests():
             request.send_error(error)
         if self._drafter:
             self._drafter.close()
@@ -105,13 +92,13 @@ class Engine:
         self._reset(name, info)
         if name == "drafter" and self._drafter:
             self._drafter.wake()
-        for request in self._requests():
+        for request in self.roster.requests():
             self._fit(request)
 
     def give_up(self, name: str, cause: Exception) -> None:
         self.workers[name].loss, self.workers[name].hopeless = cause, True
         if name == "verifier":
-            self.abort_all(UnavailableError(str(cause)))
+            self.roster.abort_all(UnavailableError(str(cause)))
 
     def try_verifier(self) -> None:
         """While idle: one token through the verifier, which no metric counts. Raises if that fails."""
@@ -153,9 +140,6 @@ class Engine:
         if self.scheduler.idle:
             self.recorder.state(self.scheduler)
             self.scheduler.audit()
-
-    def _requests(self) -> list[Request]:
-        return list({choice.request: None for choice in self._choices.values() if not choice.request.done})
 
     def _reset(self, name: str, info: WorkerInfo) -> None:
         (self.scheduler.reset_verifier if name == "verifier" else self.scheduler.reset_drafter)(info)
@@ -200,17 +184,16 @@ class Engine:
         return None
 
     def _verify(self, call: Call, timing: StepTiming, losses: dict[str, Exception]) -> Verdict | None:
-        choices = [self._choices[sequence] for sequence in call.sequences]
         try:
             verdict, features = self._verifier.verify(call.batch, call.tensors)
         except WorkerError as error:
             timing.verified = time.monotonic()
-            logger.error("a pass over %d sequences failed: %s", len(choices), error)
+            logger.error("a pass over %d sequences failed: %s", len(call.sequences), error)
             self.recorder.metrics.add(names.FAILURES, 1, "verifier")
             self.scheduler.verifier_failed(call)
             if isinstance(error, WorkerLostError):
                 losses["verifier"] = error
-                for request in {choice.request for choice in choices}:
+                for request in set(map(self.roster.request_of, call.sequences)):
                     request.crashes += 1
                     if request.crashes >= _MOST_CRASHES:
                         self.abort(
@@ -218,49 +201,9 @@ class Engine:
                             UnavailableError(f"the verifier was lost {_MOST_CRASHES} times in this request's passes"),
                         )
             elif culprit := self.scheduler.suspects.accuse(call.sequences):
-                self.abort(self._choices[culprit].request, error)
+                self.abort(self.roster.request_of(culprit), error)
             return None
         timing.verified = time.monotonic()
         timing.verifier_seconds = verdict.seconds
-        self._commit(call, choices, verdict, features, timing)
+        self.roster.commit(call, verdict, features, timing)
         return verdict
-
-    def _commit(
-        self, call: Call, choices: list[Choice], verdict: Verdict, features: Forwarded | None, timing: StepTiming
-    ) -> None:
-        advanced: dict[Request, None] = {}
-        for index, (choice, row, tokens) in enumerate(zip(choices, call.batch.rows, verdict.tokens, strict=True)):
-            request = choice.request
-            request.scheduled_time = request.scheduled_time or timing.launched
-            if index in verdict.dead_ends:
-                self.abort(request, InvalidRequestError(f"structured_outputs cannot go on: {verdict.dead_ends[index]}"))
-            if not tokens or request.done:
-                continue
-            advanced[request] = None
-            request.draft_tokens += row.num_drafts
-            request.accepted_tokens += len(tokens) - 1
-            logprobs, before = verdict.logprobs.get(index), choice.output_length
-            try:
-                for depth, token in enumerate(tokens):
-                    if choice.commit(token, logprobs[depth] if logprobs else None):
-                        break
-            except Exception as error:  # the tokenizer's, on this request's text
-                logger.exception("a token could not be committed")
-                self.abort(request, error)
-            else:
-                self.recorder.tokens(choice, choice.output_length - before, timing.verified)
-        self.recorder.verdict(call, verdict)
-        for choice in choices:
-            if choice.finish_reason and not choice.request.done:
-                self._finish(choice, choice.finish_reason)
-        self.scheduler.verified(call, verdict.feature_counts, features)
-        for request in advanced:
-            if not request.done:
-                request.send_progress()
-                if request.done:
-                    self.recorder.finished(request, timing.verified)
-
-    def _finish(self, choice: Choice, reason: str) -> None:
-        self.scheduler.finish(choice.sequence)
-        del self._choices[choice.sequence]
-        self.recorder.metrics.add(names.FINISHED, 1, reason)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from minedraft.checkpoints.vocabulary import load_tokenizer, read_eos_ids
+from minedraft.engine.grammar_trial import tried_grammar
 from minedraft.engine.parameters import SamplingParameters
 from minedraft.engine.request import Output, Request, ServedModel
 from minedraft.engine.text import Vocabulary
-from minedraft.errors import GrammarError, InvalidRequestError
-from minedraft.protocol import Grammar, Sampling, WorkerInfo
-from minedraft.sampling.grammar import Matchers
+from minedraft.errors import InvalidRequestError
+from minedraft.protocol import Grammar, WorkerInfo
 
 
 class Intake:
@@ -59,17 +59,12 @@ class Intake:
             raise InvalidRequestError("min_tokens cannot be met: stop_token_ids names every token")
 
     def _grammar(self, parameters: SamplingParameters) -> Grammar | None:
-        """Tried here first, so that a bad one never reaches a worker."""
         if (constraint := parameters.structured_outputs) is None:
             return None
         if not (end_ids := tuple(self.model.end_ids(parameters))):
             raise InvalidRequestError(f"{constraint.field} needs a token to end with, and ignore_eos leaves none")
-        grammar = Grammar(secrets.randbits(63), constraint.grammar(), end_ids, str(self._folder), self.model.vocab_size)
-        try:
-            Matchers().allowed(Sampling(grammar=grammar), [])
-        except GrammarError as error:
-            raise InvalidRequestError(f"{constraint.field} cannot be used: {error}") from None
-        return grammar
+        target = str(self._folder), self.model.vocab_size
+        return Grammar(secrets.randbits(63), tried_grammar(constraint, *target), end_ids, *target)
 
     def _check_ids(self, field: str, ids: Sequence[int]) -> None:
         for id_ in (min(ids, default=0), max(ids, default=0)):

@@ -55,7 +55,7 @@ class EngineLoop:
                 if (now := time.monotonic()) - self._ticked >= _TICK_SECONDS:
                     self._ticked = now
                     if self.failure is None:
-                        self.engine.expire(now)
+                        self.engine.tick(now)
                 if self._has_work():
                     self.engine.step()
             except Exception as error:

@@ -32,12 +32,9 @@ class Constraint(msgspec.Struct, frozen=True):
 
     def grammar(self) -> str:
         """In llguidance's form; not yet checked."""
-        try:
-            if self.kind == "json":
-                return llguidance.LLMatcher.grammar_from_json_schema(self.text, defaults=_JSON_LAYOUT)
-            return llguidance.grammar_from(self.kind, self.text)
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"{self.field} cannot be used: {str(error)[:300]}") from None
+        if self.kind == "json":
+            return llguidance.LLMatcher.grammar_from_json_schema(self.text, defaults=_JSON_LAYOUT)
+        return llguidance.grammar_from(self.kind, self.text)
 
 
 def read_constraint(given: Mapping[str, Any]) -> Constraint | None:

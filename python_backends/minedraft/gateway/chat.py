@@ -27,10 +27,11 @@ class ChatJob(Job):
     def __init__(self, model: str, body: ChatBody, given: Parameters, server: ServerInfo) -> None:
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
-        grammar = tools.forcing_grammar(body)
-        self._forced, self._constrained = grammar is not None, _constrained(given)
-        self._may_call = bool(body.tools) and body.tool_choice == "auto"
-        self._thinking = server.generation_prompt.rstrip().endswith(THINK)
+        self._functions = functions = tools.callable_functions(body)
+        schema = _schema_of(given) if functions and body.tool_choice == "auto" else None
+        self._forced = bool(functions) and (body.tool_choice != "auto" or schema is not None)
+        self._constrained = _constrained(given)
+        self._thinking = server.generation_prompt.rstrip().endswith(THINK) and not self._constrained
         self._one_call = not body.parallel_tool_calls
         self._top = body.top_logprobs or 0
         self._parsers: dict[int, Parser] = {}
@@ -47,10 +48,12 @@ class ChatJob(Job):
             parameters["max_tokens"] = body.max_completion_tokens
         if body.logprobs:
             parameters["logprobs"] = self._top
-        if grammar:  # a forced call is no content, so no format applies to it
+        if self._forced:
             parameters.pop("response_format", None)
+            several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
+            grammar = tools.call_grammar(functions, several=several, or_else=schema)
             parameters["structured_outputs"] = {"grammar": grammar}
-        if self._may_call:  # some tokenizers count the tags as special
+        elif functions:  # some tokenizers count the tags as special
             parameters.setdefault("skip_special_tokens", False)
         super().__init__(model, body, [messages], parameters)
 
@@ -90,8 +93,10 @@ class ChatJob(Job):
 
     def _new_parser(self) -> Parser:
         if self._forced:
-            return ForcedParser()
-        return Parser() if self._constrained else HermesParser(with_calls=self._may_call, thinking=self._thinking)
+            return ForcedParser(function.name for function in self._functions)
+        if self._constrained and not self._functions:
+            return Parser()
+        return HermesParser(with_calls=bool(self._functions), thinking=self._thinking)
 
     def _rest(self, index: int, choice: Choice) -> Json:
         called = choice.finish_reason == "stop" and self._call_counts[index]
@@ -104,6 +109,15 @@ class ChatJob(Job):
             "logprobs": None if choice.logprobs is None else {"content": content},
             "finish_reason": "tool_calls" if called else choice.finish_reason,
         }
+
+
+def _schema_of(parameters: Parameters) -> dict[str, Any] | None:
+    match parameters.get("response_format"):
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
+            return schema
+    return None
 
 
 def _constrained(parameters: Parameters) -> bool:

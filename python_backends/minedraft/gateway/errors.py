@@ -5,7 +5,13 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from minedraft_client import ClientError, DeadlineExceededError, InvalidRequestError, UnavailableError
+from minedraft_client import (
+    AuthenticationError,
+    ClientError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    UnavailableError,
+)
 
 
 class ApiError(Exception):
@@ -32,6 +38,8 @@ def translated(error: ClientError) -> ApiError:
         field = re.match(r"\w+", message)
         code = "context_length_exceeded" if "leaves no room for an answer" in message else None
         return ApiError(400, message, param=field[0] if field else None, code=code)
+    if isinstance(error, AuthenticationError):
+        return ApiError(502, "the deployment wants another key; start the gateway with its --api-key")
     if isinstance(error, DeadlineExceededError):
         return ApiError(504, str(error), code="timeout")
     if isinstance(error, UnavailableError):

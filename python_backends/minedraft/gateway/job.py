@@ -24,8 +24,8 @@ class Job:
         self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self.body = body
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self._prompts = prompts
-        self._parameters: Parameters = {**parameters, "id": self.id}
+        self.prompts = prompts
+        self.parameters: Parameters = {**parameters, "id": self.id}
         self._latest: dict[int, Completion] = {}  # by prompt
         self._output_tokens = 0
 
@@ -71,11 +71,11 @@ class Job:
 
     async def _chunks(self, client: AsyncClient) -> AsyncGenerator[tuple[int, Completion], None]:
         """Of all prompts, as they come. The first error cancels the others."""
-        arrived: asyncio.Queue[tuple[int, Completion | Exception | None]] = asyncio.Queue(len(self._prompts))
+        arrived: asyncio.Queue[tuple[int, Completion | Exception | None]] = asyncio.Queue(len(self.prompts))
 
         async def read(prompt: int) -> None:
             try:
-                async with client.stream(self._prompts[prompt], **self._parameters) as stream:
+                async with client.stream(self.prompts[prompt], **self.parameters) as stream:
                     async for chunk in stream:
                         await arrived.put((prompt, chunk))
             except Exception as error:
@@ -83,7 +83,7 @@ class Job:
             else:
                 await arrived.put((prompt, None))
 
-        readers = [asyncio.create_task(read(prompt)) for prompt in range(len(self._prompts))]
+        readers = [asyncio.create_task(read(prompt)) for prompt in range(len(self.prompts))]
         try:
             for _ in readers:
                 while (item := await arrived.get())[1] is not None:

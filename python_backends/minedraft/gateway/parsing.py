@@ -1,11 +1,14 @@
 """Splits an answer into reasoning, content and tool calls, alike however its text is cut into chunks."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from minedraft.gateway.tools import call_opening
 
 THINK = "<think>"
 _CALL, _CALL_END = "<tool_call>", "</tool_call>"
@@ -13,8 +16,12 @@ _FIELDS = {
     "reasoning": {"open_pattern": rf"\A\s*{THINK}\s*", "close_pattern": r"\s*</think>\s*"},
     "content": {},
 }
-# As text, so that a call that is not JSON can be handed back as content.
-_CALLS = {"open_pattern": rf"\s*{_CALL}", "close_pattern": rf"{_CALL_END}\s*", "content_args": {"strip": False}}
+# As text and with its closing tag, so that a call that is not JSON can be handed back as content.
+_CALLS = {
+    "open_pattern": rf"\s*{_CALL}",
+    "close_pattern": rf"(?<={_CALL_END})\s*",
+    "content_args": {"strip": False},
+}
 _TEMPLATES = {
     with_calls: load_response_template({"start_anchor": "unused", "fields": fields})
     for with_calls, fields in ((False, _FIELDS), (True, _FIELDS | {"calls": _CALLS}))
@@ -44,33 +51,43 @@ class HermesParser(Parser):
 
     def feed(self, text: str, *, final: bool) -> Piece:
         piece, events = Piece(), self._parser.feed(text)
-        cut_off = self._parser.finalize()[1] if final else []
-        for event in events + cut_off:
+        events += self._parser.finalize()[1] if final else []
+        for event in events:
             match event["type"], event["field"]:
                 case "region_chunk", "content":
                     piece.content += event["text"]
                 case "region_chunk", "reasoning":
                     piece.reasoning += event["text"]
                 case "region_close", "calls":
-                    calls = _calls(event["value"])
+                    calls = _calls(event["value"].removesuffix(_CALL_END))
                     piece.calls += calls
                     piece.content += "" if calls else _CALL + event["value"]
         return piece
 
 
 class ForcedParser(Parser):
-    """For the grammar of `tools.forcing_grammar`. A call that was cut off is content."""
+    """For the grammar of `tools.call_grammar`: lines that call these functions, or else content."""
 
-    def __init__(self) -> None:
-        self._line = ""
+    def __init__(self, names: Iterable[str]) -> None:
+        self._openings = [call_opening(name) for name in names]
+        self._held = ""
+        self._is_content = False
 
     def feed(self, text: str, *, final: bool) -> Piece:
-        *lines, self._line = (self._line + text + "\n" * final).split("\n")
         piece = Piece()
-        for line in lines:
-            calls = _calls(line)
-            piece.calls += calls
-            piece.content += "" if calls else line
+        self._held += text
+        while self._held and not self._is_content:
+            line, ended, rest = self._held.partition("\n")
+            if not any(line[: len(each)] == each[: len(line)] for each in self._openings):
+                self._is_content = True
+            elif not (ended or final):
+                return piece
+            elif calls := _calls(line):
+                piece.calls += calls
+                self._held = rest
+            else:  # it was cut off
+                self._is_content = True
+        piece.content, self._held = self._held, ""
         return piece
 
 

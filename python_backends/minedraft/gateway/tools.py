@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Any
 
 from minedraft.gateway.bodies import ChatBody, Function, Tool, converted
@@ -21,29 +22,36 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def forcing_grammar(body: ChatBody) -> str | None:
-    """In Lark, for calls as JSON Lines; None if the model may choose. It has no tags, so it suits any tokenizer."""
+def callable_functions(body: ChatBody) -> list[Function]:
     functions = [converted(tool, Tool, f"tools[{index}]").function for index, tool in enumerate(body.tools)]
     choice = body.tool_choice
-    if choice in ("none", "auto"):
-        return None
     if isinstance(choice, Tool):
         functions = [function for function in functions if function.name == choice.function.name][:1]
-    if not functions:
+    if not functions and choice not in ("none", "auto"):
         raise invalid("tool_choice", "needs a function that is in tools")
-    more = '("\\n" call)*' if choice == "required" and body.parallel_tool_calls else ""
-    calls = " | ".join(f"call_{index}" for index in range(len(functions)))
-    return "\n".join([f"start: call {more}", f"call: {calls}", *(_rules(*each) for each in enumerate(functions))])
+    return [] if choice == "none" else functions
 
 
-def _rules(index: int, function: Function) -> str:
-    opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
-    # A schema of its own for each function, since a `$ref` counts from the root.
-    schema = {"type": "object", **(function.parameters or _NO_PARAMETERS), "x-guidance": _LAYOUT}
-    return (
-        f'call_{index}: {json.dumps(opening, ensure_ascii=False)} arguments_{index} "}}"\n'
-        f"arguments_{index}: %json {json.dumps(schema)}"
-    )
+def call_opening(name: str) -> str:
+    return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+
+
+def call_grammar(functions: list[Function], *, several: bool, or_else: dict[str, Any] | None) -> str:
+    """In Lark: calls as JSON Lines, or else JSON of that schema. It has no tags, so it suits any tokenizer."""
+    start = "call" + ' ("\\n" call)*' * several + ("" if or_else is None else " | content")
+    rules = [f"start: {start}", f"call: {' | '.join(f'call_{index}' for index in range(len(functions)))}"]
+    for index, function in enumerate(functions):
+        # In JSON's own lexemes: the lexer never backs out of a longer one, which would shut the content out.
+        lexemes = re.findall(r'"(?:\\.|[^"])*"|[:,] |\{', call_opening(function.name))
+        opening = " ".join(json.dumps(each, ensure_ascii=False) for each in lexemes)
+        rules.append(f'call_{index}: {opening} arguments_{index} "}}"')
+        # A schema of its own for each function, since a `$ref` counts from the root.
+        rules.append(_json_rule(f"arguments_{index}", {"type": "object", **(function.parameters or _NO_PARAMETERS)}))
+    return "\n".join(rules if or_else is None else [*rules, _json_rule("content", or_else)])
+
+
+def _json_rule(name: str, schema: dict[str, Any]) -> str:
+    return f"{name}: %json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
 
 
 def for_template(message: Message) -> Message:
@@ -53,11 +61,16 @@ def for_template(message: Message) -> Message:
         message["role"] = "system"
     if message.get("role") == "assistant":
         message.setdefault("content", "")
-    for call in converted(message.get("tool_calls", []), list[dict[str, Any]], "messages.tool_calls"):
-        function = call["function"] = converted(call.get("function"), dict[str, Any], "messages.tool_calls.function")
-        with contextlib.suppress(TypeError, ValueError, RecursionError):
-            function["arguments"] = json.loads(function.get("arguments") or "{}")
+    if calls := converted(message.get("tool_calls", []), list[dict[str, Any]], "messages.tool_calls"):
+        message["tool_calls"] = [{**call, "function": _with_parsed_arguments(call.get("function"))} for call in calls]
     return message
+
+
+def _with_parsed_arguments(given: Any) -> dict[str, Any]:
+    function = converted(given, dict[str, Any], "messages.tool_calls.function")
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return {**function, "arguments": json.loads(function.get("arguments") or "{}")}
+    return function
 
 
 def spelled_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:

@@ -18,7 +18,7 @@ _KEPT_CALLS = 32  # a matcher that no call has used for this long is dropped
 
 
 @functools.cache
-def _tokenizer(folder: str, vocab_size: int) -> llguidance.LLTokenizer:
+def token_index(folder: str, vocab_size: int) -> llguidance.LLTokenizer:
     tokenizer = load_tokenizer(folder, Path(folder))
     size = max(vocab_size, max(tokenizer.get_vocab().values()) + 1)
     return from_tokenizer(tokenizer, size, sorted(read_eos_ids(Path(folder), tokenizer)) or None)
@@ -26,7 +26,7 @@ def _tokenizer(folder: str, vocab_size: int) -> llguidance.LLTokenizer:
 
 @functools.lru_cache(maxsize=16)
 def _compiled(text: str, folder: str, vocab_size: int) -> llguidance.LLMatcher:
-    return llguidance.LLMatcher(_tokenizer(folder, vocab_size), text, log_level=0, limits=_LIMITS)
+    return llguidance.LLMatcher(token_index(folder, vocab_size), text, log_level=0, limits=_LIMITS)
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Matchers:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         _check(matcher)
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
-        allowed[_tokenizer(grammar.folder, grammar.vocab_size).eos_tokens] = False
+        allowed[token_index(grammar.folder, grammar.vocab_size).eos_tokens] = False
         allowed = allowed[: grammar.vocab_size]
         # min_tokens gives way where the grammar has nothing left to say.
         long_enough = sampling.prompt_length + len(answer) >= sampling.min_length
@@ -79,7 +79,7 @@ class Matchers:
             cursor = self._cursors[grammar.key, choice] = _Cursor(compiled.deep_copy())
         cursor.last_call = self._calls
         new = answer[len(cursor.consumed) :]
-        ended = not set(_tokenizer(grammar.folder, grammar.vocab_size).eos_tokens).isdisjoint(new)
+        ended = not set(token_index(grammar.folder, grammar.vocab_size).eos_tokens).isdisjoint(new)
         taken = 0 if ended else cursor.matcher.try_consume_tokens(new)
         cursor.consumed += new[:taken]
         _check(cursor.matcher)

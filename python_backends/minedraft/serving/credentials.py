@@ -1,13 +1,16 @@
 """How the internal models know their orchestrator, with no secret in any config or file.
 
 The orchestrator keeps a random key in an anonymous file, and each message starts with where that is and with the
-key. The callee reads it through /proc, which a client on the network cannot.
+key. The callee reads it through /proc, which a client on the network cannot. A worker that is
+unloaded appends its epoch to that file, which is how the orchestrator tells that from a crash.
 """
 
+import contextlib
 import hmac
 import os
 import secrets
 import struct
+from pathlib import Path
 
 import psutil
 
@@ -20,6 +23,10 @@ def new_header() -> bytes:
     key, descriptor = secrets.token_bytes(32), os.memfd_create(_NAME)
     os.write(descriptor, key)
     return _HEADER.pack(os.getpid(), descriptor, key)
+
+
+def took_leave(header: bytes, epoch: int) -> bool:
+    return f"[{epoch}]".encode() in _path(header).read_bytes()
 
 
 class Doorkeeper:
@@ -35,14 +42,22 @@ class Doorkeeper:
             self._known = header
         return message[_HEADER.size :]
 
+    def take_leave(self, epoch: int) -> None:
+        if _genuine(self._known):
+            with contextlib.suppress(OSError), _path(self._known).open("a") as file:
+                file.write(f"[{epoch}]")
+
+
+def _path(header: bytes) -> Path:
+    pid, descriptor, _ = _HEADER.unpack(header)
+    return Path(f"/proc/{pid}/fd/{descriptor}")
+
 
 def _genuine(header: bytes) -> bool:
     try:
-        pid, descriptor, key = _HEADER.unpack(header)
-        path = f"/proc/{pid}/fd/{descriptor}"
+        (pid, _, key), path = _HEADER.unpack(header), _path(header)
         if psutil.Process(pid).ppid() != os.getppid() or os.readlink(path) != f"/memfd:{_NAME} (deleted)":
             return False
-        with open(path, "rb") as file:
-            return hmac.compare_digest(file.read(len(key)), key)
+        return hmac.compare_digest(path.read_bytes()[: len(key)], key)
     except (struct.error, OSError, OverflowError, psutil.Error):
         return False

@@ -37,6 +37,10 @@ class Inputs:
         limits.check("parameters", len(text), limits.PARAMETER_BYTES, "bytes")
         self.size += len(text)
         parameters = parse_json(text, "parameters")
+        timeout = str(parameters.pop("timeout", request.timeout()))  # /generate leaves it among the parameters
+        if not (timeout.isdecimal() and len(timeout) < 19):
+            raise InvalidRequestError("timeout must be a whole number of microseconds")
+        self.timeout = int(timeout)  # or 0
         self.own = {
             key.removeprefix(_OWN_PREFIX): value for key, value in parameters.items() if key.startswith(_OWN_PREFIX)
         }

@@ -12,6 +12,7 @@ from minedraft.engine.loop import EngineLoop
 from minedraft.engine.recovery import same_model
 from minedraft.errors import WorkerError, WorkerLostError
 from minedraft.protocol import WorkerInfo
+from minedraft.serving.credentials import took_leave
 from minedraft.serving.remote import RemoteWorker, call_model
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ _WINDOW_SECONDS = 600.0
 _TICK_SECONDS = 0.25
 _CHECK_SECONDS = 2.0  # of silence, before a worker is asked whether it is there
 # Triton's words.
-_EXITING = "Server not ready"
+_EXITING, _ABSENT, _NO_CONTROL = "Server not ready", "is not ready", "not allowed"
 
 
 class Keeper:
@@ -65,32 +66,42 @@ class Keeper:
         return None
 
     def _recover(self) -> WorkerInfo | None:
-        """Returns once there is a worker to use, by our reload or by an operator's; None if the model is stopping."""
-        engine, given_up = self._loop.engine, False
-        logger.warning("%s", engine.workers[self._name].loss)
+        """Returns once there is a worker to use, by our reload or an operator's; None if the model is stopping."""
+        engine, since, given_up = self._loop.engine, time.monotonic(), False
+        logger.warning("recovering from: %s", engine.workers[self._name].loss)
         while not self._stopping.is_set():
             try:
                 info = self._worker.describe()
             except WorkerError as error:
-                refusal = (
-                    None if given_up else "the server is shutting down" if _EXITING in str(error) else self._reload()
-                )
+                refusal = None if given_up else self._remedy(str(error), time.monotonic() - since)
             else:
                 if same_model(self._first, info):
                     return info
-                refusal = None if given_up else "it is now another model; reload the orchestrator too"
-            if refusal:
+                refusal = "it is now another model; reload the orchestrator too"
+            if refusal and not given_up:
                 given_up = True
                 logger.error("the %s stays down: %s", self._name, refusal)
-                self._between_steps(
-                    partial(engine.give_up, self._name, WorkerLostError(f"the {self._name} is down: {refusal}"))
-                )
+                cause = WorkerLostError(f"the {self._name} is down: {refusal}")
+                self._between_steps(partial(engine.give_up, self._name, cause))
             if given_up:
                 self._stopping.wait(_CHECK_SECONDS)
         return None
 
-    def _reload(self) -> str | None:
+    def _remedy(self, failure: str, waited: float) -> str | None:
         """One try. Returns the reason if there will be no other."""
+        if _EXITING in failure:
+            return "the server is shutting down"
+        # An operator's unload is left to the operator: Triton can crash if two parties reload one model.
+        if _ABSENT in failure and (waited < _CHECK_SECONDS or took_leave(self._header, self._worker.epoch)):
+            self._stopping.wait(_TICK_SECONDS)
+            return (
+                "it was unloaded"
+                if waited > self._loop.engine.planner.settings.worker_timeout + _CHECK_SECONDS
+                else None
+            )
+        return self._reload()
+
+    def _reload(self) -> str | None:
         if len(self._tries) == MOST_RELOADS and time.monotonic() - self._tries[0] < _WINDOW_SECONDS:
             return f"it was reloaded {MOST_RELOADS} times in {_WINDOW_SECONDS / 60:.0f} minutes"
         self._tries.append(time.monotonic())
@@ -98,7 +109,7 @@ class Keeper:
         try:
             call_model("reloader", self._header + self._name.encode(), ["reply"])
         except WorkerError as error:
-            if isinstance(error, WorkerLostError) or "not allowed" in str(error):
+            if isinstance(error, WorkerLostError) or _NO_CONTROL in str(error):
                 return "this server cannot reload it; that needs --model-control-mode explicit and the reloader model"
             logger.error("%s", error)
             self._stopping.wait(len(self._tries))

@@ -29,8 +29,9 @@ class OneshotModel:
         for request in requests:
             channel = Channel(request.get_response_sender())
             try:
-                arrays, outputs = _copy_inputs(request), list(request.requested_output_names())
-                passed_on = {"timeout": request.timeout(), "request_id": request.request_id()}
+                inputs = Inputs(request)
+                arrays, outputs = _copy_inputs(request, inputs), list(request.requested_output_names())
+                passed_on = {"timeout": inputs.timeout, "request_id": request.request_id()}
                 threading.Thread(target=self._relay, args=(channel, arrays, outputs, passed_on), daemon=True).start()
             except Exception as error:
                 self._outbox.fail(channel, error)
@@ -58,8 +59,7 @@ class OneshotModel:
             self._outbox.fail(channel, error)
 
 
-def _copy_inputs(request: Any) -> dict[str, Any]:
-    inputs = Inputs(request)
+def _copy_inputs(request: Any, inputs: Inputs) -> dict[str, Any]:
     if inputs.one("stream"):
         raise InvalidRequestError("stream cannot be true for oneshot; call orchestrator to stream")
     arrays = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}

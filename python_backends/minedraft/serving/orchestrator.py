@@ -71,7 +71,7 @@ class OrchestratorModel:
 
         for request in requests:
             channel, outputs = Channel(request.get_response_sender()), list(request.requested_output_names())
-            visit = Visit(channel, secrets.token_hex(8), outputs, request.timeout() / 1e6)
+            visit = Visit(channel, secrets.token_hex(8), outputs)
             try:
                 with contextlib.suppress(UnicodeDecodeError):
                     visit.id = request.request_id() or visit.id
@@ -139,7 +139,9 @@ class OrchestratorModel:
                 raise InvalidRequestError("minedraft_drain is only for the process that started this server")
             self._reception.admission.close(partial(answer, None))
             if "abort" in own:
-                deployed.loop.call(partial(deployed.engine.abort_all, UnavailableError("the server is shutting down")))
+                deployed.loop.call(
+                    partial(deployed.engine.roster.abort_all, UnavailableError("the server is shutting down"))
+                )
         elif "health" in own:
             if trouble := self._trouble():
                 answer(trouble)

@@ -1,6 +1,7 @@
 """A request to generate, from its tensors to the engine, and back to its last response and its line in the log."""
 
 import logging
+import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,12 +33,9 @@ _QUICK_BYTES = 32 << 10
 
 @dataclass(eq=False)
 class Visit:
-    """One request. `timeout` is the client's, in seconds, or 0."""
-
     channel: Channel
     id: str
     outputs: list[str]
-    timeout: float
     arrived: float = field(default_factory=time.monotonic)
     place: Place | None = None
     ticket: str = ""
@@ -92,9 +90,7 @@ class Reception:
             self.refuse(visit, error)
             return
         request.arrival_time = visit.arrived
-        request.deadline = visit.arrived + min(
-            visit.timeout or self._settings.request_timeout, self._settings.request_timeout
-        )
+        request.deadline = visit.arrived + min(inputs.timeout / 1e6 or math.inf, self._settings.request_timeout)
         channel = visit.channel
         channel.on_cancel = partial(_cancel, deployed, request)
         channel.on_end = partial(self._ended, visit, request, None)

@@ -59,6 +59,9 @@ class _WorkerModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._respond(request) for request in requests]
 
+    def finalize(self) -> None:
+        self._door.take_leave(self._epoch)
+
     def _respond(self, request: Any) -> Any:
         message = self._door.opened(pb_utils.get_input_tensor_by_name(request, "message").as_numpy().data)
         if message is None:
@@ -130,4 +133,5 @@ class VerifierModel(_WorkerModel):
         return self._worker.verify(batch, forwarded)  # type: ignore[no-any-return]
 
     def finalize(self) -> None:
+        super().finalize()
         self._worker.close()
