@@ -51,7 +51,7 @@ def test_a_reduced_vocabulary_is_saved_where_the_format_has_one(trained):
     [
         ("Hi", ["--method", "medusa"], "no trainable method 'medusa'"),
         ("", [], "has no prompts"),
-        ("Hi\n" + "x" * 3000, [], "The prompt at line 2 has 3018 tokens"),
+        ("Hi\n" + "x" * 9000, [], "The prompt at line 2 has 9018 tokens"),
         ('{"messages": [5]}', [], "line 1: messages[0] must be an object"),
         ("Hi", ["--target-device", "cuda:99"], "no GPU 'cuda:99'"),
         ("Hi", ["--max-tokens", str(10**12)], "hidden states may take"),

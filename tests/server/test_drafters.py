@@ -52,6 +52,7 @@ def test_eagle3_over_two_ranks_equals_one_rank_and_a_dead_rank_costs_only_a_relo
             assert split > 0.9 * sum(each.nbytes for each in tensors.values())
 
             (follower,) = served.server.processes()["verifier"].children()
+            served.probe.control(mode="sequential")
             follower.kill()
             again = client.generate(
                 prompt, max_tokens=heads.OUTPUT, ignore_eos=True, temperature=heads.TEMPERATURE, seed=seed

@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -24,7 +25,7 @@ from minedraft.errors import MineDraftError
 from minedraft.machine import is_alive
 from minedraft_client import AuthenticationError, Client, Completion, DeadlineExceededError, UnavailableError
 from support.commands import Serve, eventually
-from support.servers import infer_inputs
+from support.servers import gateway_for, infer_inputs
 
 PROMPT = list(range(10, 50))  # fills two blocks, so that a prefix hit on lost KV would show
 LONG = {"temperature": 0, "max_tokens": 200, "ignore_eos": True, "n": 3}
@@ -117,6 +118,8 @@ def test_the_key_guards_inference_and_no_probe(operated):
     with pytest.raises(openai.AuthenticationError) as caught:
         openai.OpenAI(base_url=operated.openai, api_key="wrong").models.list()
     assert caught.value.code == "invalid_api_key"
+    with gateway_for(operated.grpc) as without_the_key:
+        assert status(f"{without_the_key}/models") == 502
     assert (
         openai.OpenAI(base_url=operated.openai, api_key=operated.api_key)
         .completions.create(model="tiny", prompt="x")
@@ -185,11 +188,17 @@ def test_a_full_queue_refuses_at_once_and_is_not_ill_health(operated, prompt, n,
     assert operated.scrape().get(names.REJECTIONS, "queue_full") == before.get(names.REJECTIONS, "queue_full") + 1
 
 
-@pytest.mark.parametrize("model", ["orchestrator", "oneshot"])
-def test_a_requests_own_deadline_ends_it(operated, model):
+@pytest.mark.parametrize(
+    ("route", "body", "expected"),
+    [
+        ("orchestrator/generate", {"input_ids": [5]}, 400),  # Triton 2.51's for any error on this route
+        ("oneshot/infer", {"inputs": [{"name": "input_ids", "shape": [1], "datatype": "INT32", "data": [5]}]}, 503),
+    ],
+)
+def test_a_requests_own_deadline_ends_it(operated, route, body, expected):
     before = operated.scrape().get(names.TIMEOUTS)
-    body = {"input_ids": [5], "parameters": {"timeout": 300_000, **ENDLESS}}
-    assert status(f"{operated.http}/v2/models/{model}/generate", body, operated.headers) == 503
+    body = body | {"parameters": {"timeout": 300_000, **ENDLESS}}
+    assert status(f"{operated.http}/v2/models/{route}", body, operated.headers) in {expected, 503}
     eventually(lambda: operated.scrape().get(names.TIMEOUTS) == before + 1)
     idle(operated)
 
@@ -225,11 +234,27 @@ def test_sigterm_lets_streams_finish_within_the_grace_period_and_leaves_nothing(
 
 
 def test_the_default_deadline_holds_and_a_dead_orchestrator_ends_serve(tiny_folders, tmp_path):
-    with Serve(tmp_path, "--model", tiny_folders[0], "--request-timeout", 1) as served, served.leaving_nothing():
+    with (
+        Serve(tmp_path, "--model", tiny_folders[0], "--request-timeout", 1, "--openai-port", 0) as served,
+        served.leaving_nothing(),
+    ):
         orchestrator = served.model("orchestrator")
         with served.client() as client:
             with pytest.raises(DeadlineExceededError, match="not finished in"):
                 client.generate([5], **ENDLESS | {"max_tokens": None})
+            complete = partial(
+                openai.OpenAI(base_url=served.openai, api_key="none", max_retries=0).completions.create,
+                model="",
+                prompt="x",
+                n=128,
+                max_tokens=8000,
+                extra_body={"ignore_eos": True},
+            )
+            with pytest.raises(openai.InternalServerError) as whole:
+                complete()
+            with pytest.raises(openai.APIError) as in_mid_stream:
+                list(complete(stream=True))
+            assert (whole.value.status_code, whole.value.code, in_mid_stream.value.code) == (504, "timeout", "timeout")
             assert healthy(served)
             stream = client.stream([5], **ENDLESS)
             next(stream)

@@ -185,6 +185,13 @@ def test_a_bad_request_gets_400_before_any_response(tiny_server, body, field):
         assert field in response.read().decode().partition("INVALID_ARG: ")[2]
 
 
+@pytest.mark.parametrize("model", ["oneshot", "ensemble"])
+def test_an_error_after_the_acknowledgement_reaches_a_unary_caller(tiny_server, model):
+    for extra in range(4):
+        with tiny_server.post(model, {"text_input": "x" * (8448 + extra), "max_tokens": 1}, "generate") as response:
+            assert response.status == 400 and f"has {8448 + extra} tokens" in response.read().decode()
+
+
 def test_bytes_that_are_not_utf8_are_refused(tiny_server):
     with pytest.raises(InferenceServerException, match="INVALID_ARG: text_input is not valid UTF-8"):
         tiny_server.grpc_stream("orchestrator", {"text_input": np.array([b"\xff"], dtype=object)})

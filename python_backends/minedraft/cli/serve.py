@@ -37,15 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, _terminate)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         host, access = arguments.host, Access(arguments.api_key)
-        listener = (
-            None
-            if arguments.openai_port is None
-            else stack.enter_context(listen(host, arguments.openai_port, "openai"))
-        )
-        wanted, deployment = (
-            Addresses(host, arguments.http_port, arguments.grpc_port, arguments.metrics_port),
-            deployment_from(arguments),
-        )
+        listener = None
+        if arguments.openai_port is not None:  # now, so that a port in use is reported before the slow start
+            listener = stack.enter_context(listen(host, arguments.openai_port, "openai"))
+        wanted = Addresses(host, arguments.http_port, arguments.grpc_port, arguments.metrics_port)
+        deployment = deployment_from(arguments)
         server = stack.enter_context(running_server(deployment, wanted, report, arguments.tritonserver, access))
         supervisor = Supervisor(server, deployment.engine.worker_timeout)
         looks: list[Callable[[], object]] = [supervisor.look]

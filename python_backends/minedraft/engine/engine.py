@@ -193,13 +193,7 @@ class Engine:
             self.scheduler.verifier_failed(call)
             if isinstance(error, WorkerLostError):
                 losses["verifier"] = error
-                for request in set(map(self.roster.request_of, call.sequences)):
-                    request.crashes += 1
-                    if request.crashes >= _MOST_CRASHES:
-                        self.abort(
-                            request,
-                            UnavailableError(f"the verifier was lost {_MOST_CRASHES} times in this request's passes"),
-                        )
+                self._blame(call)
             elif culprit := self.scheduler.suspects.accuse(call.sequences):
                 self.abort(self.roster.request_of(culprit), error)
             return None
@@ -207,3 +201,9 @@ class Engine:
         timing.verifier_seconds = verdict.seconds
         self.roster.commit(call, verdict, features, timing)
         return verdict
+
+    def _blame(self, call: Call) -> None:
+        for request in set(map(self.roster.request_of, call.sequences)):
+            request.crashes += 1
+            if request.crashes >= _MOST_CRASHES:
+                self.abort(request, UnavailableError(f"the verifier was lost {_MOST_CRASHES} times in its passes"))

@@ -117,7 +117,7 @@ BLOCKS_CACHED = _gauge("minedraft:kv_blocks_cached", "Unused blocks that keep a 
 DRAFT_LIMIT = _gauge("minedraft:num_speculative_tokens", "The most drafts for a sequence under the present plan.")
 REJECTIONS = _counter(
     "minedraft:requests_rejected_total",
-    "Requests refused on arrival.",
+    "Requests that were refused.",
     "reason",
     ("invalid", "queue_full", "unavailable"),
 )

@@ -1,5 +1,6 @@
 """Request bodies. The gateway reads the fields that are its own, and the server checks the rest."""
 
+import codecs
 import re
 from typing import Annotated, Any, Literal, TypeVar, cast
 
@@ -92,7 +93,7 @@ async def read_body(request: Request, kind: type[BodyKind]) -> tuple[BodyKind, P
         if len(raw) > MOST_BODY_BYTES:
             raise ApiError(413, f"the body is over the limit of {MOST_BODY_BYTES} bytes")
     try:
-        given = msgspec.json.decode(raw, type=dict[str, Any])
+        given = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not a JSON object: {error}") from None
     given = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}

@@ -14,10 +14,9 @@ from minedraft_client import Choice, ClientError, Parameters, ServerInfo, TokenL
 
 
 def template_options(body: ChatBody) -> dict[str, Any]:
-    effort = body.reasoning_effort
-    return (
-        {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-    ) | body.chat_template_kwargs
+    if not (effort := body.reasoning_effort):
+        return dict(body.chat_template_kwargs)
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none", **body.chat_template_kwargs}
 
 
 class ChatJob(Job):

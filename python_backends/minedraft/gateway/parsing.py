@@ -92,7 +92,7 @@ class ForcedParser(Parser):
 
 
 def _calls(text: str) -> list[dict[str, str]]:
-    """None unless `text` is a call, or a list of them as SmolLM2 writes it."""
+    """Empty unless `text` is a call, or a list of them as SmolLM2 writes it."""
     try:
         value: Any = json.loads(text)
     except (ValueError, RecursionError):

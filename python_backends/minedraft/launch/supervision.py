@@ -22,7 +22,7 @@ class Supervisor:
         processes = server.processes()
         self._processes = {name: processes[name] for name in _FRONT_MODELS}
         self._most_silent_looks = silent_seconds / LOOK_SECONDS
-        self._heartbeats, self._silent_looks, self._broken = -1.0, 0, False
+        self._heartbeats, self._silent_looks = -1.0, 0
 
     def look(self) -> None:
         """Raises if only a restart can help. Triton itself would go on saying that all is well."""
@@ -32,14 +32,15 @@ class Supervisor:
             if not is_alive(process):
                 raise server.failure(f"stopped: the process of its {name} has ended")
         self._silent_looks += 1
+        broken = False
         with contextlib.suppress(OSError, MineDraftError):
             scrape = Scrape(read_url(f"{server.addresses.url('metrics')}/metrics", timeout=LOOK_SECONDS * 4))
             if (heartbeats := scrape.get(names.HEARTBEATS)) != self._heartbeats:
                 self._heartbeats, self._silent_looks = heartbeats, 0
-            self._broken = bool(scrape.get(names.BROKEN))
-        if self._broken:
+            broken = bool(scrape.get(names.BROKEN))
+        if broken:
             time.sleep(_FLUSH_SECONDS)
-            server.check("stopped")
+            server.check("stopped")  # shows the reason
             raise server.failure("stopped: it can no longer generate")
         if self._silent_looks > self._most_silent_looks:
             raise server.failure("stopped: its orchestrator does not answer")

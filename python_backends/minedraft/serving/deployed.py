@@ -1,6 +1,7 @@
 """The engine on its remote workers, with their keepers; and whether it can serve."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from minedraft.errors import UnavailableError, WorkerError
 from minedraft.serving.keeper import Keeper
 from minedraft.serving.remote import RemoteWorker
 from minedraft.settings import EngineSettings
+
+_TRUST_SECONDS = 1.0  # probes need no key, so a flood of them must not keep the verifier busy
 
 
 class Deployed:
@@ -32,6 +35,7 @@ class Deployed:
                 check_same_vocabulary(target.name, self.intake.tokenizer, draft.name, theirs)
             unless_it_starts.pop_all()
         self.loop = EngineLoop(engine)
+        self._trusted_until = 0.0
         self._keepers: dict[str, Keeper] = {}
         engine.on_loss = lambda name, _: self._keepers[name].notify()
         self._keepers.update({name: Keeper(worker, self.loop, header) for name, worker in workers.items()})
@@ -58,8 +62,9 @@ class Deployed:
 
         def between_steps() -> None:
             try:
-                if not self.trouble and self.engine.scheduler.idle:
+                if not self.trouble and self.engine.scheduler.idle and time.monotonic() > self._trusted_until:
                     self.engine.try_verifier()
+                    self._trusted_until = time.monotonic() + _TRUST_SECONDS
             except WorkerError as error:
                 answer(error)
             else:

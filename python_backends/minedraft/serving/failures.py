@@ -26,8 +26,12 @@ def code_of(error: Exception) -> str:
 
 
 def error_response(error: Exception) -> Any:
+    return forwarded_error(error_text(error))
+
+
+def error_text(error: Exception) -> str:
     code = code_of(error)
-    return _response(code, str(error) if code != "INTERNAL" else repr(error))
+    return f"{code}: {error if code != 'INTERNAL' else repr(error)}"
 
 
 def refusal_response() -> Any:

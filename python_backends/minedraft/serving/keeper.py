@@ -17,7 +17,7 @@ from minedraft.serving.remote import RemoteWorker, call_model
 
 logger = logging.getLogger(__name__)
 
-MOST_RELOADS = 5  # tries within the window
+_MOST_RELOADS = 5  # tries in a row, or within the window
 _WINDOW_SECONDS = 600.0
 _TICK_SECONDS = 0.25
 _CHECK_SECONDS = 2.0  # of silence, before a worker is asked whether it is there
@@ -30,7 +30,8 @@ class Keeper:
         self._worker, self._loop, self._header = worker, loop, header
         self._name = worker.name
         self._first = loop.engine.workers[worker.name].info
-        self._tries: deque[float] = deque(maxlen=MOST_RELOADS)
+        self._tries: deque[float] = deque(maxlen=_MOST_RELOADS)
+        self._failed_tries = 0
         self._lost, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"minedraft-keep-{self._name}", daemon=True)
         self._thread.start()
@@ -94,17 +95,16 @@ class Keeper:
         # An operator's unload is left to the operator: Triton can crash if two parties reload one model.
         if _ABSENT in failure and (waited < _CHECK_SECONDS or took_leave(self._header, self._worker.epoch)):
             self._stopping.wait(_TICK_SECONDS)
-            return (
-                "it was unloaded"
-                if waited > self._loop.engine.planner.settings.worker_timeout + _CHECK_SECONDS
-                else None
-            )
+            return "it was unloaded" if waited > self._worker.timeout + _CHECK_SECONDS else None
         return self._reload()
 
     def _reload(self) -> str | None:
-        if len(self._tries) == MOST_RELOADS and time.monotonic() - self._tries[0] < _WINDOW_SECONDS:
-            return f"it was reloaded {MOST_RELOADS} times in {_WINDOW_SECONDS / 60:.0f} minutes"
+        if self._failed_tries == _MOST_RELOADS:
+            return f"{_MOST_RELOADS} reloads have failed"
+        if len(self._tries) == _MOST_RELOADS and time.monotonic() - self._tries[0] < _WINDOW_SECONDS:
+            return f"it was reloaded {_MOST_RELOADS} times in {_WINDOW_SECONDS / 60:.0f} minutes"
         self._tries.append(time.monotonic())
+        self._failed_tries += 1  # until it is back
         self._worker.watchdog.kill()  # Triton would wait for a frozen process for ever
         try:
             call_model("reloader", self._header + self._name.encode(), ["reply"])
@@ -112,11 +112,11 @@ class Keeper:
             if isinstance(error, WorkerLostError) or _NO_CONTROL in str(error):
                 return "this server cannot reload it; that needs --model-control-mode explicit and the reloader model"
             logger.error("%s", error)
-            self._stopping.wait(len(self._tries))
+            self._stopping.wait(self._failed_tries)
         return None
 
     def _restore(self, info: WorkerInfo) -> None:
-        self._worker.epoch = info.epoch
+        self._worker.epoch, self._failed_tries = info.epoch, 0
         self._loop.engine.restore(self._name, info)
         self._loop.engine.recorder.metrics.add(names.RELOADS, 1, self._name)
         logger.info("the %s is back", self._name)

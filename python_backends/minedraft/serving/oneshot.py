@@ -45,8 +45,8 @@ class OneshotModel:
             answer: dict[str, Any] = {}
             responses = _call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket, **passed_on)
             for index, response in enumerate(responses):
-                if response.has_error():
-                    self._outbox.post(channel, partial(forwarded_error, response.error().message()), final=True)
+                if failure := _failure(response, ticket):
+                    self._outbox.post(channel, partial(forwarded_error, failure), final=True)
                     return
                 if index == 0:  # the acknowledgement: from here on the request can be cancelled
                     channel.on_cancel = partial(_cancel, ticket)
@@ -57,6 +57,14 @@ class OneshotModel:
             self._outbox.post(channel, partial(pb_utils.InferenceResponse, tensors), final=True)
         except Exception as error:
             self._outbox.fail(channel, error)
+
+
+def _failure(response: Any, ticket: str) -> str | None:
+    if response.has_error():
+        return str(response.error().message())
+    tensor = pb_utils.get_output_tensor_by_name(response, "text_output")
+    text = "" if tensor is None else tensor.as_numpy().flat[0].decode()
+    return text.removeprefix(ticket) if text.startswith(ticket) else None
 
 
 def _copy_inputs(request: Any, inputs: Inputs) -> dict[str, Any]:

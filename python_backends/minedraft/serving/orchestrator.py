@@ -39,7 +39,7 @@ class OrchestratorModel:
     minedraft_ping      connect to the workers, and answer
     minedraft_health    answer with an error unless it can generate
     minedraft_describe  answer with what `minedraft_client.ServerInfo` holds
-    minedraft_ticket    acknowledge this request at once, and let `minedraft_cancel` name it
+    minedraft_ticket    acknowledge this request at once, let `minedraft_cancel` name it, and see `ticketed_failure`
     minedraft_drain     with the key of `serve`: admit no more, and answer once all requests have ended
     minedraft_abort     with that: end them now
     minedraft_control   see engine/control.py

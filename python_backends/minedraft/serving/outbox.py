@@ -30,6 +30,7 @@ class Channel:
     sender: Any
     on_cancel: Callable[[], None] | None = None
     on_end: Callable[[], None] | None = None  # after the final response
+    failure: Callable[[Exception], Any] = error_response
 
 
 class Outbox:
@@ -47,7 +48,7 @@ class Outbox:
         self._actions.put(lambda: self._send(channel, build, final))
 
     def fail(self, channel: Channel, error: Exception) -> None:
-        self.post(channel, lambda: error_response(error), final=True)
+        self.post(channel, lambda: channel.failure(error), final=True)
 
     def stop(self) -> None:
         self._actions.put(None)
@@ -83,7 +84,7 @@ class Outbox:
             response = build()
         except Exception as error:
             logger.exception("a response could not be built")
-            response, final = error_response(error), True
+            response, final = channel.failure(error), True
             if channel.on_cancel:
                 channel.on_cancel()
         if not final:

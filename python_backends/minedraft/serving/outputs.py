@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 
 from minedraft.engine.request import Delta, Output, Request
 from minedraft.engine.text import Vocabulary
-from minedraft.serving.failures import error_response
+from minedraft.serving.failures import error_text
 from minedraft.serving.inputs import Inputs
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -36,6 +36,11 @@ def text_response(text: str) -> Any:
     return pb_utils.InferenceResponse([pb_utils.Tensor("text_output", strings([text]))])
 
 
+def ticketed_failure(ticket: str, error: Exception) -> Any:
+    """An error as text after the caller's ticket: on 2.51, BLS loses an error that is not the first response."""
+    return text_response(ticket + error_text(error))
+
+
 class ResponseBuilder:
     """For one request. `echo` is put before each choice's text."""
 
@@ -50,8 +55,6 @@ class ResponseBuilder:
         self._echo = echo
 
     def __call__(self, request: Request, output: Output) -> Any:
-        if output.error:
-            return error_response(output.error)
         request.render(output)
         deltas = output.deltas
         moments = (request.arrival_time, request.scheduled_time, request.first_token_time, time.monotonic())

@@ -1,8 +1,7 @@
-"""A request to generate, from its tensors to the engine, and back to its last response and its line in the log."""
+"""A request to generate, from its tensors to the engine, and back to its last response."""
 
 import logging
 import math
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,18 +11,17 @@ from typing import Any
 import msgspec
 
 from minedraft.engine import limits
-from minedraft.engine import metrics as names
 from minedraft.engine.admission import Admission, Place
 from minedraft.engine.chat import render_chat
 from minedraft.engine.metrics import Metrics
 from minedraft.engine.parameters import SamplingParameters, parse_parameters
 from minedraft.engine.request import Output, Request
-from minedraft.errors import CancelledError, DeadlineError, InvalidRequestError, MineDraftError, OverloadedError
+from minedraft.errors import CancelledError, DeadlineError, InvalidRequestError, MineDraftError, UnavailableError
+from minedraft.serving.accounting import count_failure, log_request
 from minedraft.serving.deployed import Deployed
-from minedraft.serving.failures import code_of
 from minedraft.serving.inputs import PROMPT_FIELDS, Inputs
 from minedraft.serving.outbox import Channel, Outbox
-from minedraft.serving.outputs import ResponseBuilder, text_response
+from minedraft.serving.outputs import ResponseBuilder, text_response, ticketed_failure
 from minedraft.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -54,12 +52,13 @@ class Reception:
         given = inputs.sampling_parameters()
         visit.id = str(given.get("id") or visit.id)
         if broken := deployed.broken:
-            raise MineDraftError(str(broken))
+            raise UnavailableError(str(broken))
         visit.place = self.admission.enter()
         parameters = _read_parameters(inputs, given)
         if ticket := inputs.own.get("ticket"):
             visit.ticket = str(ticket)
             self._tickets[visit.ticket] = visit
+            visit.channel.failure = partial(ticketed_failure, visit.ticket)
             # Until its first response, a BLS call holds one of its caller's few server threads.
             self._outbox.post(visit.channel, partial(text_response, ""), final=False)
         enqueue = partial(self._enqueue, visit, inputs, parameters, deployed)
@@ -84,13 +83,15 @@ class Reception:
         self._slow_lane.shutdown()
 
     def _enqueue(self, visit: Visit, inputs: Inputs, parameters: SamplingParameters, deployed: Deployed) -> None:
+        deadline = visit.arrived + min(inputs.timeout / 1e6 or math.inf, self._settings.request_timeout)
         try:
+            if time.monotonic() > deadline:
+                raise DeadlineError("the request's time was up before it could be read")
             request = self._request(visit, inputs, parameters, deployed)
         except Exception as error:
             self.refuse(visit, error)
             return
-        request.arrival_time = visit.arrived
-        request.deadline = visit.arrived + min(inputs.timeout / 1e6 or math.inf, self._settings.request_timeout)
+        request.arrival_time, request.deadline = visit.arrived, deadline
         channel = visit.channel
         channel.on_cancel = partial(_cancel, deployed, request)
         channel.on_end = partial(self._ended, visit, request, None)
@@ -109,7 +110,10 @@ class Reception:
             raise InvalidRequestError("exclude_input_in_output cannot be false when stream is true")
 
         def deliver(request: Request, output: Output) -> None:
-            self._outbox.post(visit.channel, partial(build, request, output), final=output.final)
+            if output.error:
+                self._outbox.fail(visit.channel, output.error)
+            else:
+                self._outbox.post(visit.channel, partial(build, request, output), final=output.final)
 
         deployed.intake.check(source, prompt, parameters)
         self.admission.queue(visit.place, len(prompt) * parameters.n)  # before each choice gets its copy
@@ -133,40 +137,16 @@ class Reception:
         if source == "messages":  # a template writes its own special tokens
             text = render_chat(intake.tokenizer, limits.parse_json(text, source), parameters.chat_template_kwargs)
             limits.check(source, len(text.encode()), inputs.most_prompt_bytes, "bytes once its template is applied")
-        return (
-            source,
-            text,
-            intake.encode(text, add_special_tokens=source == "text_input" and parameters.add_special_tokens),
-        )
+        special = source == "text_input" and parameters.add_special_tokens
+        return source, text, intake.encode(text, add_special_tokens=special)
 
     def _ended(self, visit: Visit, request: Request | None, error: Exception | None) -> None:
-        """On the outbox's thread. An error's text may quote the prompt, so only its code is logged."""
         if visit.place:
             self.admission.leave(visit.place)
         self._tickets.pop(visit.ticket, None)
-        error = request.error if request else error
-        if request is None and error:
-            reason = (
-                "invalid"
-                if isinstance(error, InvalidRequestError)
-                else "queue_full"
-                if isinstance(error, OverloadedError)
-                else "unavailable"
-            )
-            self._metrics.add(names.REJECTIONS, 1, reason)
-        if isinstance(error, DeadlineError):
-            self._metrics.add(names.TIMEOUTS)
-        elif error and not isinstance(error, CancelledError) and (request or not isinstance(error, MineDraftError)):
-            self._metrics.add(names.ERRORS)
-        choices = request.choices if request else []
-        logger.info(
-            "request %s: %s, %d prompt tokens, %d output tokens, %.3f s",
-            re.sub(r"[^\w.:/@=+-]", "_", visit.id[:100], flags=re.ASCII),
-            code_of(error) if error else "/".join(sorted({str(choice.finish_reason) for choice in choices})),
-            len(request.prompt) if request else 0,
-            sum(choice.output_length for choice in choices),
-            time.monotonic() - visit.arrived,
-        )
+        if error := request.error if request else error:
+            count_failure(self._metrics, error, admitted=request is not None)
+        log_request(visit.id, request, error, time.monotonic() - visit.arrived)
 
 
 def _cancel(deployed: Deployed, request: Request) -> None:

@@ -51,7 +51,7 @@ class RemoteWorker:
         self.watchdog = Watchdog(name)
         self.answered = time.monotonic()
         self.epoch = 0  # of the KV that the engine counts on
-        self._header, self._timeout = header, timeout
+        self._header, self.timeout = header, timeout
         self._one_call = threading.Lock()  # or a check would be timed while it queues behind a long pass
 
     def describe(self) -> WorkerInfo:
@@ -80,7 +80,7 @@ class RemoteWorker:
             )
             for index, each in enumerate(forwarded)
         ]
-        with self._one_call, self.watchdog.timing(batch.timeout if batch else self._timeout):
+        with self._one_call, self.watchdog.timing(batch.timeout if batch else self.timeout):
             response = call_model(self.name, self._header + msgspec.msgpack.encode(batch), outputs, tensors)
         self.answered = time.monotonic()
         return response
