@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import shutil
 import signal
 import time
 import urllib.error
@@ -33,8 +34,13 @@ ENDLESS = {"temperature": 0, "max_tokens": 450, "ignore_eos": True, "n": 128}
 
 
 @pytest.fixture(scope="module")
-def operated(tiny_folders, tmp_path_factory):
-    flags = ("--model", tiny_folders[0], "--draft-model", tiny_folders[1], *soak.FLAGS)
+def drafter_weights(tiny_folders, tmp_path_factory):
+    return shutil.copytree(tiny_folders[1], tmp_path_factory.mktemp("own") / "drafter") / "model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def operated(tiny_folders, drafter_weights, tmp_path_factory):
+    flags = ("--model", tiny_folders[0], "--draft-model", drafter_weights.parent, *soak.FLAGS)
     limits = ("--worker-timeout", 4, "--max-queued-tokens", 40_000, "--shutdown-timeout", 8)
     with Serve(tmp_path_factory.mktemp("serve"), *flags, *limits, api_key="se=cr:et") as served:
         yield served
@@ -76,6 +82,15 @@ def hang(process):
     return reap
 
 
+def test_a_dead_reloader_is_replaced(operated):
+    """First, so that the next tests need the new one."""
+    dead = operated.model("reloader")
+    dead.kill()
+    eventually(lambda: operated.processes().get("reloader", dead) != dead)
+    eventually(lambda: status(f"{operated.http}/v2/models/reloader/ready") == 200)
+    assert operated.process.poll() is None and healthy(operated)
+
+
 @pytest.mark.parametrize(
     ("worker", "fault"), [*product(("drafter", "verifier"), ("killed", "frozen")), ("verifier", "hung")]
 )
@@ -105,6 +120,18 @@ def test_streams_outlive_a_worker_with_the_same_tokens(operated, tiny_oracle, wo
     assert after.get(names.FAILURES, worker) > before.get(names.FAILURES, worker)  # so it was in mid-stream
     assert not is_alive(process) and healthy(operated) and status(f"{operated.http}/v2/health/ready") == 200
     assert (fault == "hung") <= (f"the {worker} does not answer, so its process is ended" in operated.log)
+
+
+def test_a_drafter_that_cannot_be_loaded_costs_only_speed(operated, tiny_oracle, drafter_weights):
+    reloads, hidden = operated.scrape().get(names.RELOADS), drafter_weights.rename(drafter_weights.with_name("hidden"))
+    drafter_weights.write_bytes(b"torn")
+    operated.model("drafter").kill()
+    eventually(lambda: "Cannot load the weights" in operated.log)
+    hidden.rename(drafter_weights)
+    with operated.client() as client:
+        assert client.generate(PROMPT, temperature=0, ignore_eos=True).token_ids == tiny_oracle.greedy(PROMPT, 16)
+    assert healthy(operated)
+    eventually(lambda: operated.scrape().get(names.RELOADS) > reloads)
 
 
 def test_the_key_guards_inference_and_no_probe(operated):

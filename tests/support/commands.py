@@ -56,12 +56,15 @@ class Serve:
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def model(self, name):
+    def processes(self):
+        found = {}
         for child in self.family():
             with contextlib.suppress(psutil.Error):
-                if f"/{name}/1/model.py" in " ".join(child.cmdline()):
-                    return child
-        raise AssertionError(f"there is no {name}")
+                found.update(dict.fromkeys(re.findall(r"/(\w+)/1/model\.py", " ".join(child.cmdline())), child))
+        return found
+
+    def model(self, name):
+        return self.processes()[name]
 
     def regions(self):
         """Its files in /dev/shm."""

@@ -28,6 +28,8 @@ class Supervisor:
         """Raises if only a restart can help. Triton itself would go on saying that all is well."""
         server = self._server
         server.check("stopped")
+        if not is_alive(self._processes["reloader"]):
+            self._replace_reloader()
         for name, process in self._processes.items():
             if not is_alive(process):
                 raise server.failure(f"stopped: the process of its {name} has ended")
@@ -72,5 +74,14 @@ class Supervisor:
         with contextlib.suppress(OSError, MineDraftError):
             config = json.loads(self._server.ask("models/reloader/config", None, 5))
             config["parameters"] = {"draining": {"string_value": "true"}}
-            self._server.ask("repository/models/reloader/unload", {}, 5)
-            self._server.ask("repository/models/reloader/load", {"parameters": {"config": json.dumps(config)}}, 5)
+            self._load_reloader({"parameters": {"config": json.dumps(config)}})
+
+    def _replace_reloader(self) -> None:
+        """On 2.51 a load that fails can crash the process that asked for it."""
+        with contextlib.suppress(OSError, MineDraftError, KeyError):
+            self._load_reloader({}, timeout=60)
+            self._processes["reloader"] = self._server.processes()["reloader"]
+
+    def _load_reloader(self, body: dict[str, object], timeout: float = 5) -> None:
+        self._server.ask("repository/models/reloader/unload", {}, timeout)
+        self._server.ask("repository/models/reloader/load", body, timeout)

@@ -96,23 +96,25 @@ class Keeper:
         if _ABSENT in failure and (waited < _CHECK_SECONDS or took_leave(self._header, self._worker.epoch)):
             self._stopping.wait(_TICK_SECONDS)
             return "it was unloaded" if waited > self._worker.timeout + _CHECK_SECONDS else None
-        return self._reload()
+        return self._reload(failure)
 
-    def _reload(self) -> str | None:
+    def _reload(self, failure: str) -> str | None:
         if self._failed_tries == _MOST_RELOADS:
-            return f"{_MOST_RELOADS} reloads have failed"
+            return f"{_MOST_RELOADS} reloads have failed ({failure})"
         if len(self._tries) == _MOST_RELOADS and time.monotonic() - self._tries[0] < _WINDOW_SECONDS:
             return f"it was reloaded {_MOST_RELOADS} times in {_WINDOW_SECONDS / 60:.0f} minutes"
+        if self._stopping.wait(self._failed_tries):
+            return None
         self._tries.append(time.monotonic())
         self._failed_tries += 1  # until it is back
         self._worker.watchdog.kill()  # Triton would wait for a frozen process for ever
         try:
             call_model("reloader", self._header + self._name.encode(), ["reply"])
         except WorkerError as error:
-            if isinstance(error, WorkerLostError) or _NO_CONTROL in str(error):
+            # A reloader that is absent only later is being replaced by `serve`.
+            if (_ABSENT in str(error) and self._failed_tries == 1) or _NO_CONTROL in str(error):
                 return "this server cannot reload it; that needs --model-control-mode explicit and the reloader model"
             logger.error("%s", error)
-            self._stopping.wait(self._failed_tries)
         return None
 
     def _restore(self, info: WorkerInfo) -> None:

@@ -9,6 +9,7 @@ import triton_python_backend_utils as pb_utils
 
 from minedraft.serving.credentials import Doorkeeper
 from minedraft.serving.failures import SURVIVED, refusal_response
+from minedraft.serving.reloading import announcing_reload
 from minedraft.serving.startup import parameters_of
 
 _UNLOAD_SECONDS = 30
@@ -42,4 +43,5 @@ def _reload(name: str) -> None:
     deadline = time.monotonic() + _UNLOAD_SECONDS
     while pb_utils.is_model_ready(name) and time.monotonic() < deadline:
         time.sleep(0.05)
-    pb_utils.load_model(name)
+    with announcing_reload():
+        pb_utils.load_model(name)

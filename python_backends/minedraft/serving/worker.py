@@ -15,6 +15,7 @@ from minedraft.errors import WorkerLostError
 from minedraft.protocol import MAX_DRAFT_TENSORS, Batch
 from minedraft.serving.credentials import Doorkeeper
 from minedraft.serving.failures import SURVIVED, refusal_response
+from minedraft.serving.reloading import being_reloaded
 from minedraft.serving.startup import parameters_of, starting
 from minedraft.settings import WorkerSettings, from_parameters
 
@@ -36,6 +37,8 @@ class _WorkerModel:
         raise NotImplementedError
 
     def initialize(self, args: Mapping[str, str]) -> None:
+        self._epoch, self._door = secrets.randbits(63), Doorkeeper()
+        self._failure: str | None = None  # after which it is of no more use
         with starting():
             settings = from_parameters(WorkerSettings, parameters_of(args))
             if args["model_instance_kind"] == "GPU":
@@ -51,9 +54,6 @@ class _WorkerModel:
             self._worker = self._load(settings)
             torch.set_num_threads(self._worker.describe().torch_threads)
             self._to_host = settings.transport == "host"
-            self._epoch = secrets.randbits(63)
-            self._door = Doorkeeper()
-            self._failure: str | None = None  # after which it is of no more use
             self._from_dlpack = torch.utils.dlpack.from_dlpack
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -109,6 +109,15 @@ def _error(text: str) -> Any:
 
 class DrafterModel(_WorkerModel):
     _output = "drafts"
+
+    def initialize(self, args: Mapping[str, str]) -> None:
+        try:
+            super().initialize(args)
+        except Exception as error:
+            # A load that fails would leave the server unready, and through BLS it can crash 2.51.
+            if not being_reloaded():
+                raise
+            self._failure = f"it could not be loaded: {error}"
 
     def _load(self, settings: WorkerSettings) -> Any:
         from minedraft.drafters.loading import load_drafter
