@@ -40,7 +40,7 @@ def test_linear_equals_torch(kernels, dtype, inputs, outputs):
         weight = codes * scale[:, None]
     else:
         weight = weight.to(dtype).float()
-    for rows in (0, *range(1, 15), 97, 200):
+    for rows in (0, *range(1, 17), 27, 28, 29, 97, 200):
         x = torch.randn(rows, inputs).bfloat16().float()  # exact in a bf16 dot product too
         tolerance = 5e-3 if dtype == torch.int8 else 1e-4
         torch.testing.assert_close(layer(x), torch.nn.functional.linear(x, weight, bias), atol=tolerance, rtol=1e-4)
@@ -50,7 +50,7 @@ def test_linear_equals_torch(kernels, dtype, inputs, outputs):
 def test_a_linear_row_has_the_same_bits_in_any_batch(kernels, dtype):
     layer, x = kernels.linear(torch.randn(100, 96), None, dtype), torch.randn(110, 96)
     whole = layer(x)
-    for rows in range(1, 14):
+    for rows in range(1, 31):
         assert torch.equal(layer(x[5 : 5 + rows]), whole[5 : 5 + rows])
 
 

@@ -10,6 +10,13 @@
 #define BLOCK_ROWS 96
 #define LONG_PANEL_BYTES 32768
 #define NEAR_PREFETCH_BYTES 1024
+// Where memory and arithmetic are about in balance, bfloat16 goes in tall tiles of two panels, which
+// work on the weights as they arrive.
+#define TALL_ROWS 14
+#define MOST_ROWS_IN_TALL_TILES 28
+#define TALL_PREFETCH_BYTES 6144
+#define LINE 64
+#define UNROLL_TALL _Pragma("GCC unroll 14")
 
 typedef struct {
     const Linear *linear;
@@ -19,9 +26,11 @@ typedef struct {
     long pairs;
     char *staged;  // [rows][stride]: x in the form that the dot product takes
     long stride;
+    char *lines;       // for tall tiles, or NULL: `staged` as [lines of a row][rows][LINE]
     float *row_scale;  // INT8 only
 } Job;
 
+INLINE int has_dot(int kind) { return kind == INT8 || (kind == BF16 && HAS_BF16_DOT); }
 INLINE long pair_bytes(int kind) { return 2 * LANES * kind_bytes(kind); }
 
 // int8 weights meet 16-bit inputs, which keep the outliers that 8 bits would lose. The scale
@@ -43,11 +52,13 @@ static void stage_row(const void *argument, int row, int thread) {
     int count = job->linear->inputs, kind = job->linear->kind;
     const float *x = job->x + (long)row * count;
     char *out = job->staged + row * job->stride;
-    int narrow = kind == INT8 || (kind == BF16 && HAS_BF16_DOT);
+    int narrow = has_dot(kind);
     if (kind == INT8) job->row_scale[row] = stage_int16(x, count, (int16_t *)out);
     else if (narrow) for (int i = 0; i < count; i++) ((uint16_t *)out)[i] = float_to_bf16(x[i]);
     else memcpy(out, x, 4L * count);
     memset(out + (narrow ? 2L : 4L) * count, 0, 4);  // completes the last pair of an odd row
+    for (long line = 0; job->lines && line * LINE < 4 * job->pairs; line++)
+        memcpy(job->lines + (line * job->rows + row) * LINE, out + line * LINE, LINE);
 }
 
 // The weights of one input of a pair, as floats.
@@ -59,6 +70,18 @@ INLINE vf load_half(const char *pair, int half, int kind) {
     vu both = *(const vu *)pair;
     if (half) return (vf)(both & *(const volatile vu *)high);
     return (vf)(both << 16);
+}
+
+INLINE vi load_pairs(const char *pair, int kind) { return kind == INT8 ? load_int8_pairs(pair) : *(const vi *)pair; }
+
+// `x` points to a staged pair of inputs. For INT8, `sum` holds integers.
+INLINE vf dot_pairs(vi weights, const char *x, vf sum, int kind) {
+    int32_t both;
+    memcpy(&both, x, 4);
+#if HAS_BF16_DOT
+    if (kind == BF16) return dot_bf16(weights, splat_int(both), sum);
+#endif
+    return (vf)dot_int16(weights, splat_int(both), (vi)sum);
 }
 
 INLINE void finish(const Job *job, int row, int panel, vf sum, int kind) {
@@ -83,22 +106,11 @@ INLINE void tile(const Job *job, int row, int panel, const char *ahead, long ahe
 
     for (; weight < end; weight += pair_bytes(kind), ahead += ahead_step) {
         UNROLL for (int p = 0; p < panels; p++) __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
-        if (kind == INT8 || (kind == BF16 && HAS_BF16_DOT)) {
+        if (has_dot(kind)) {
             vi w[GROUP];
-            UNROLL for (int p = 0; p < panels; p++) {
-                const char *pair = weight + p * panel_bytes;
-                w[p] = kind == INT8 ? load_int8_pairs(pair) : *(const vi *)pair;
-            }
-            UNROLL for (int r = 0; r < rows; r++) {
-                int32_t both;
-                memcpy(&both, x + r * stride, 4);
-                UNROLL for (int p = 0; p < panels; p++) {
-                    if (kind == INT8) sums[r][p] = (vf)dot_int16(w[p], splat_int(both), (vi)sums[r][p]);
-#if HAS_BF16_DOT
-                    else sums[r][p] = dot_bf16(w[p], splat_int(both), sums[r][p]);
-#endif
-                }
-            }
+            UNROLL for (int p = 0; p < panels; p++) w[p] = load_pairs(weight + p * panel_bytes, kind);
+            UNROLL for (int r = 0; r < rows; r++)
+                UNROLL for (int p = 0; p < panels; p++) sums[r][p] = dot_pairs(w[p], x + r * stride, sums[r][p], kind);
             x += 4;
         } else {
             UNROLL for (int half = 0; half < 2; half++) {
@@ -140,6 +152,48 @@ INLINE void run_group(const Job *job, int group, int kind) {
     }
 }
 
+// As `tile`, and with the same sums. `ahead` skips the second panel once it reaches `skip_at`.
+INLINE void tall_tile(const Job *job, int row, int panel, const char *ahead, long ahead_step, const char *skip_at,
+                      vf done[][2], int rows) {
+    const long panel_bytes = job->pairs * sizeof(vi);
+    const char *weight = job->linear->weight + panel * panel_bytes, *end = weight + panel_bytes;
+    vf sums[TALL_ROWS][2];
+    UNROLL_TALL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
+
+    for (const char *line = job->lines + row * LINE; weight < end; line += job->rows * LINE) {
+        if (skip_at && ahead >= skip_at) ahead += panel_bytes, skip_at = NULL;
+        const char *x = line, *stop = MIN(end, weight + LINE / 4 * sizeof(vi));
+        _Pragma("GCC unroll 1") for (; weight < stop; weight += sizeof(vi), ahead += ahead_step, x += 4) {
+            vi w[2];
+            UNROLL for (int p = 0; p < 2; p++) {
+                __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
+                w[p] = load_pairs(weight + p * panel_bytes, BF16);
+            }
+            UNROLL_TALL for (int r = 0; r < rows; r++)
+                UNROLL for (int p = 0; p < 2; p++) sums[r][p] = dot_pairs(w[p], x + r * LINE, sums[r][p], BF16);
+        }
+    }
+    UNROLL_TALL for (int r = 0; r < rows; r++) done[r][0] = sums[r][0], done[r][1] = sums[r][1];
+}
+
+static void run_tall(const void *argument, int group, int thread) {
+    const Job *job = argument;
+    const long panel_bytes = job->pairs * sizeof(vi);
+    const int tiles = CEIL_DIV(job->rows, TALL_ROWS);
+    for (int panel = group * GROUP; panel < (group + 1) * GROUP; panel += 2) {
+        const char *own = job->linear->weight + panel * panel_bytes;
+        for (int i = 0; i < tiles; i++) {
+            int row = i * job->rows / tiles, rows = (i + 1) * job->rows / tiles - row;
+            const char *ahead = own + 2 * panel_bytes + panel_bytes * i / tiles, *skip_at = NULL;
+            if (tiles == 1) ahead = own + MIN(TALL_PREFETCH_BYTES, panel_bytes), skip_at = own + panel_bytes;
+            vf done[TALL_ROWS][2];
+#define TALL(n) case n: tall_tile(job, row, panel, ahead, CEIL_DIV(sizeof(vi), tiles), skip_at, done, n); break
+            switch (rows) { TALL(7); TALL(8); TALL(9); TALL(10); TALL(11); TALL(12); TALL(13); TALL(14); }
+            for (int j = 0; j < 2 * rows; j++) finish(job, row + j / 2, panel + j % 2, done[j / 2][j % 2], BF16);
+        }
+    }
+}
+
 static void run_f32(const void *job, int group, int thread) { run_group(job, group, F32); }
 static void run_bf16(const void *job, int group, int thread) { run_group(job, group, BF16); }
 static void run_f16(const void *job, int group, int thread) { run_group(job, group, F16); }
@@ -156,7 +210,10 @@ void md_linear(Team *team, const Linear *linear, const float *x, int rows, float
         job.rows = (i + 1) * rows / blocks - first;
         job.x = x + first * linear->inputs;
         job.y = y + first * linear->outputs;
+        int tall = HAS_BF16_DOT && linear->kind == BF16 && job.rows > TILE_ROWS && job.rows <= MOST_ROWS_IN_TALL_TILES;
+        _Static_assert(2 * MOST_ROWS_IN_TALL_TILES <= BLOCK_ROWS, "the lines follow the staged rows");
+        job.lines = tall ? job.staged + job.rows * job.stride : NULL;
         team_run(team, job.rows, stage_row, &job);
-        team_run(team, CEIL_DIV(linear->outputs, GROUP * LANES), runners[linear->kind], &job);
+        team_run(team, CEIL_DIV(linear->outputs, GROUP * LANES), tall ? run_tall : runners[linear->kind], &job);
     }
 }
