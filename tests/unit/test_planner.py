@@ -69,6 +69,23 @@ def test_a_useless_head_is_fed_only_where_that_costs_the_verifier_nothing(shared
     assert planner.plan() == Plan(Mode.PLAIN, drafter_off=shared)
 
 
+@pytest.mark.parametrize(("left", "drafted"), [(4, False), (400, True)])
+def test_on_shared_cores_the_drafter_catches_up_only_where_that_pays(left, drafted):
+    slow = CostProfile([(1, 0.003), (128, 0.06)])
+    infos = SimulatedWorker(VERIFIER, "cuda:0").info(), SimulatedWorker(slow, "cuda:0").info()
+    scheduler = Scheduler(EngineSettings(), *infos)
+    planner = Planner(EngineSettings(), scheduler, *infos)
+    fresh, behind = Sequence([1], 400), Sequence([2], 200 + left)
+    scheduler.add(fresh)
+    scheduler.add(behind)
+    scheduler.admit()
+    for sequence, length in ((fresh, 2), (behind, 200)):
+        sequence.tokens += [3] * (length - 1)
+        sequence.target.computed = length - 1
+    call = scheduler.schedule(planner.plan()).draft
+    assert fresh in call.sequences and (behind in call.sequences) == drafted
+
+
 def test_speculation_returns_when_the_drafter_becomes_useful():
     auto = simulation("auto", shared=True)
     steps = auto.run(Traffic(4, 40, 32, 64, 0, honest_confidence=False)).steps

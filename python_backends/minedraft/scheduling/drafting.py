@@ -57,6 +57,9 @@ class Drafting:
             if not self._fits(sequence) or self.pool.next_hash(sequence, progress) in claimed:
                 continue
             lag = self.lag(sequence)
+            # A prefix that the target found cached is likely to serve later requests too.
+            if lag - sequence.cached_tokens > max(_USUAL_LAG + plan.k, plan.most_lag * (sequence.max_length - length)):
+                continue
             allowed = tokens if lag <= _USUAL_LAG else min(tokens, prefill_tokens)
             picks = self._picks(plan, wish) if index < len(wishes) and lag + wish.count <= allowed else 0
             end = length if picks else min(length - 1, progress.computed + allowed)

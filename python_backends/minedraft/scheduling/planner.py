@@ -1,5 +1,6 @@
 """Chooses each step's plan: a fixed one, or under `auto` the fastest by the measured costs."""
 
+import math
 from itertools import accumulate
 
 from minedraft.machine import Device
@@ -147,7 +148,15 @@ class Planner:
             return count
 
         calibration, ratio = self.acceptance.calibration, self._prefill_ratio()
-        return Plan(mode, most, worth / acceptance, rate * pass_seconds / acceptance, calibration, budget, ratio)
+        thresholds = worth / acceptance, rate * pass_seconds / acceptance
+        return Plan(mode, most, *thresholds, calibration, budget, ratio, self._most_lag(forecast, rate))
+
+    def _most_lag(self, forecast: Forecast, rate: float) -> float:
+        """On shared cores, catching up must cost less than drafting saves on the rest of the answer."""
+        if not self._shared or forecast.fed:
+            return math.inf
+        saved = 1 / forecast.rate(Mode.PLAIN, 0) - 1 / rate + forecast.upkeep  # seconds for each token
+        return saved * _PREFILL_TOKENS / forecast.drafter.one_pass(_PREFILL_TOKENS)
 
     def _forecast(self) -> Forecast:
         running = self._scheduler.running

@@ -1,5 +1,6 @@
 """A plan for a step, and the calls that the scheduler makes of it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
@@ -29,6 +30,7 @@ class Plan:
     budget: Budget | None = None
     # Drafter prefill tokens that fit beside each of the verifier's without delaying a first token.
     prefill_ratio: float = 0.0
+    most_lag: float = math.inf  # tokens that the drafter may catch up on, for each that a sequence has left
     drafter_off: bool = False  # it gets no call, not even to keep its state up
 
 
