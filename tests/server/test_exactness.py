@@ -55,7 +55,7 @@ def staggered(server, texts, **parameters):
 @pytest.mark.parametrize("mode", MODES)
 def test_eight_staggered_streams_equal_transformers_despite_preemption(server, medium_oracle, mode):
     """Field case 29 too."""
-    expected = [medium_oracle.greedy(medium_oracle.encode(text), 20) for text in TEXTS]
+    expected = medium_oracle.greedy_all([medium_oracle.encode(text) for text in TEXTS], 20)
     server.probe.control(mode=mode, num_speculative_tokens=3)
     before = server.settled()
     answers = staggered(server, TEXTS, temperature=0, max_tokens=20)

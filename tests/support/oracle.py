@@ -34,6 +34,22 @@ class Oracle:
     def decode(self, ids):
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def greedy_all(self, prompts, count):
+        """As `greedy`, in one batch, which reads a large model's weights once for all."""
+        if missing := [prompt for prompt in prompts if len(self._greedy.get((tuple(prompt), True), [])) < count]:
+            width = max(map(len, missing))
+            output = self.model.generate(
+                torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in missing]),
+                attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in missing]),
+                do_sample=False,
+                max_new_tokens=count,
+                eos_token_id=[self.model.config.get_text_config().vocab_size],
+                pad_token_id=0,
+            )
+            for prompt, ids in zip(missing, output[:, width:].tolist(), strict=True):
+                self._greedy[tuple(prompt), True] = ids
+        return [self.greedy(prompt, count) for prompt in prompts]
+
     def greedy(self, prompt, count, ignore_eos=True):
         """transformers' own `generate`."""
         known = self._greedy.get((tuple(prompt), ignore_eos), [])
