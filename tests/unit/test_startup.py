@@ -14,6 +14,7 @@ import pytest
 from huggingface_hub import constants
 
 from minedraft import machine
+from minedraft.checkpoints.hub import fetch
 from minedraft.cli.main import main
 from minedraft.errors import StartupError
 from minedraft.launch.installation import check_platform, find_libpython
@@ -83,40 +84,72 @@ def test_case_9_a_drafter_with_another_vocabulary(refusal, tiny_folders, tmp_pat
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Lists the gated model, as the real hub does, and refuses its files."""
+    """Refuses as the real hub does. Its one model comes as from a mirror that lists a commit which it lacks."""
+
+    HELD = "a" * 40
+    FILES = ("config.json", "model.safetensors")
 
     def do_GET(self):
-        gated, listing = "/gated" in self.path, self.path.startswith("/api/")
-        files = [{"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}]
-        info = {"id": "someone/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
-        body = json.dumps((files if "/tree/" in self.path else info) if gated and listing else {"error": "no"}).encode()
-        self.send_response(200 if gated and listing else 403 if gated else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        if "/gated" in self.path:
+            self.answer(403, {}, {"X-Error-Code": "GatedRepo"})
+        elif "/empty" in self.path:
+            self.answer(404, {}, {"X-Error-Code": "EntryNotFound"})
+        elif "/mirrored/resolve/" in self.path:
+            self.answer(200, {}, {"X-Repo-Commit": self.HELD, "ETag": "b" * 40})
+        elif f"/mirrored/tree/{self.HELD}" in self.path:
+            self.answer(200, [{"type": "file", "path": name, "size": 2, "oid": "b" * 40} for name in self.FILES], {})
+        elif "/mirrored/revision/" in self.path:
+            commit = self.HELD if self.HELD in self.path else "c" * 40
+            files = [{"rfilename": name} for name in self.FILES]
+            self.answer(200, {"id": "someone/mirrored", "sha": commit, "siblings": files}, {})
+        else:
+            self.answer(404, {}, {"X-Error-Code": "RepoNotFound"})
 
     do_HEAD = do_GET
+
+    def answer(self, status, content, headers):
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
 
     def log_message(self, *_):
         pass
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("someone/gated", "is a gated model. Accept its terms"), ("someone/typo", "There is no model 'someone/typo'")],
-)
-def test_the_hubs_refusals(refusal, monkeypatch, tmp_path, name, message):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{hub.server_port}"
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        assert message in refusal("--model", name)
-        hub.shutdown()
+        yield
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("someone/gated", "is a gated model. Accept its terms"),
+        ("someone/typo", "There is no model 'someone/typo'"),
+        ("someone/empty", "it has no config.json"),
+    ],
+)
+def test_the_hubs_refusals(refusal, hub, name, message):
+    assert message in refusal("--model", name)
+
+
+def test_a_mirror_that_lags_its_listing_and_then_no_network(hub, monkeypatch):
+    folder = fetch("someone/mirrored")
+    assert (folder.name, sorted(os.listdir(folder))) == (Hub.HELD, list(Hub.FILES))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch("someone/mirrored") == folder
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from minedraft.errors import StartupError
@@ -13,6 +13,7 @@ from minedraft.errors import StartupError
 _SMALL_FILES = ["*.json", "merges.txt", "*.model", "*.jinja", "*.tiktoken", "mask_embedding.pt"]
 # In order of preference. transformers reads the second kind without running its pickles.
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
+_NO_CONFIG = "'{}' is not a transformers model: it has no config.json."
 
 
 class _SlowProgress(tqdm):
@@ -36,7 +37,7 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = True) -> P
     if not folder.is_dir():
         raise StartupError(f"The model folder '{model}' does not exist.")
     if not (folder / "config.json").is_file():
-        raise StartupError(f"'{model}' is not a transformers model: it has no config.json.")
+        raise StartupError(_NO_CONFIG.format(model))
     if not weights:
         return folder
     for pattern in _WEIGHT_FILES:
@@ -50,9 +51,12 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = True) -> P
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
+        # The config names the commit, as in transformers: a mirror may list a newer one than it holds.
+        config = hf_hub_download(model, "config.json", revision=revision, tqdm_class=_SlowProgress)
+        commit = Path(config).parent.name
         return Path(
             snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_SlowProgress
+                model, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_SlowProgress
             )
         )
     except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
@@ -68,6 +72,8 @@ def _explain(model: str, revision: str | None, error: BaseException) -> str:
         )
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return f"'{model}' has no revision '{revision}'."
+    if isinstance(error, hub_errors.RemoteEntryNotFoundError):
+        return _NO_CONFIG.format(model)
     refused = any(getattr(getattr(cause, "response", None), "status_code", 0) in (401, 403, 404) for cause in causes)
     if refused or isinstance(error, hub_errors.HFValidationError):
         return (
