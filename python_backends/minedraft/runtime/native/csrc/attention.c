@@ -131,9 +131,10 @@ INLINE void attend_tile(const Attention *a, const Tile *tile, int queries, int k
 INLINE void attend_span(const Job *job, int task, int thread, int kind) {
     const Attention *a = job->attention;
     const Pass *pass = job->pass;
-    const int group = a->heads / a->kv_heads, span = task % job->spans, start = job->span_starts[span];
+    // A block's heads are adjacent in memory, so they take their turns one after the other.
+    const int group = a->heads / a->kv_heads, span = task / a->kv_heads, start = job->span_starts[span];
     const int count = (job->span_starts[span + 1] - start) * group;
-    Tile tile = {.table = pass->tables + (long)pass->owners[start] * pass->table_width, .kv_head = task / job->spans};
+    Tile tile = {.table = pass->tables + (long)pass->owners[start] * pass->table_width, .kv_head = task % a->kv_heads};
     for (int done = 0; done < count; done += TILE_QUERIES) {
         int queries = MIN(TILE_QUERIES, count - done);
         for (int q = 0; q < queries; q++) {

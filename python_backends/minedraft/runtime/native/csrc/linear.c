@@ -14,7 +14,6 @@
 // work on the weights as they arrive.
 #define TALL_ROWS 14
 #define MOST_ROWS_IN_TALL_TILES 28
-#define TALL_PREFETCH_BYTES 6144
 #define LINE 64
 #define UNROLL_TALL _Pragma("GCC unroll 14")
 
@@ -152,21 +151,19 @@ INLINE void run_group(const Job *job, int group, int kind) {
     }
 }
 
-// As `tile`, and with the same sums. `ahead` skips the second panel once it reaches `skip_at`.
-INLINE void tall_tile(const Job *job, int row, int panel, const char *ahead, long ahead_step, const char *skip_at,
-                      vf done[][2], int rows) {
+// As `tile`, and with the same sums. It prefetches in one stream, which memory serves faster than two.
+INLINE void tall_tile(const Job *job, int row, int panel, const char *ahead, long ahead_step, vf done[][2], int rows) {
     const long panel_bytes = job->pairs * sizeof(vi);
     const char *weight = job->linear->weight + panel * panel_bytes, *end = weight + panel_bytes;
     vf sums[TALL_ROWS][2];
     UNROLL_TALL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
 
     for (const char *line = job->lines + row * LINE; weight < end; line += job->rows * LINE) {
-        if (skip_at && ahead >= skip_at) ahead += panel_bytes, skip_at = NULL;
         const char *x = line, *stop = MIN(end, weight + LINE / 4 * sizeof(vi));
-        _Pragma("GCC unroll 1") for (; weight < stop; weight += sizeof(vi), ahead += ahead_step, x += 4) {
+        _Pragma("GCC unroll 1") for (; weight < stop; weight += sizeof(vi), ahead += 2 * ahead_step, x += 4) {
             vi w[2];
             UNROLL for (int p = 0; p < 2; p++) {
-                __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
+                __builtin_prefetch(ahead + p * ahead_step, 0, 2);
                 w[p] = load_pairs(weight + p * panel_bytes, BF16);
             }
             UNROLL_TALL for (int r = 0; r < rows; r++)
@@ -181,13 +178,15 @@ static void run_tall(const void *argument, int group, int thread) {
     const long panel_bytes = job->pairs * sizeof(vi);
     const int tiles = CEIL_DIV(job->rows, TALL_ROWS);
     for (int panel = group * GROUP; panel < (group + 1) * GROUP; panel += 2) {
-        const char *own = job->linear->weight + panel * panel_bytes;
+        const char *next = job->linear->weight + (panel + 2) * panel_bytes;
         for (int i = 0; i < tiles; i++) {
             int row = i * job->rows / tiles, rows = (i + 1) * job->rows / tiles - row;
-            const char *ahead = own + 2 * panel_bytes + panel_bytes * i / tiles, *skip_at = NULL;
-            if (tiles == 1) ahead = own + MIN(TALL_PREFETCH_BYTES, panel_bytes), skip_at = own + panel_bytes;
+            const char *ahead = next + 2 * panel_bytes * i / tiles;
+            // The outputs have left the cache, and a store that waits for one holds up the weights.
+            for (long j = 0; j < 2 * rows; j++)
+                __builtin_prefetch(job->y + (row + j / 2) * job->linear->outputs + (panel + j % 2) * LANES, 0, 2);
             vf done[TALL_ROWS][2];
-#define TALL(n) case n: tall_tile(job, row, panel, ahead, CEIL_DIV(sizeof(vi), tiles), skip_at, done, n); break
+#define TALL(n) case n: tall_tile(job, row, panel, ahead, CEIL_DIV(sizeof(vi), tiles), done, n); break
             switch (rows) { TALL(7); TALL(8); TALL(9); TALL(10); TALL(11); TALL(12); TALL(13); TALL(14); }
             for (int j = 0; j < 2 * rows; j++) finish(job, row + j / 2, panel + j % 2, done[j / 2][j % 2], BF16);
         }
