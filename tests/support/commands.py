@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from minedraft.launch.http import Scrape, read_url
+from minedraft.launch.server import model_processes
 from minedraft.machine import is_alive
 from minedraft_client import Client
 from support.servers import MINEDRAFT
@@ -57,11 +58,7 @@ class Serve:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def processes(self):
-        found = {}
-        for child in self.family():
-            with contextlib.suppress(psutil.Error):
-                found.update(dict.fromkeys(re.findall(r"/(\w+)/1/model\.py", " ".join(child.cmdline())), child))
-        return found
+        return model_processes(self.family())
 
     def model(self, name):
         return self.processes()[name]

@@ -37,16 +37,7 @@ class Oracle:
     def greedy_all(self, prompts, count):
         """As `greedy`, in one batch, which reads a large model's weights once for all."""
         if missing := [prompt for prompt in prompts if len(self._greedy.get((tuple(prompt), True), [])) < count]:
-            width = max(map(len, missing))
-            output = self.model.generate(
-                torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in missing]),
-                attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in missing]),
-                do_sample=False,
-                max_new_tokens=count,
-                eos_token_id=[self.model.config.get_text_config().vocab_size],
-                pad_token_id=0,
-            )
-            for prompt, ids in zip(missing, output[:, width:].tolist(), strict=True):
+            for prompt, ids in zip(missing, self._generate(missing, count, ignore_eos=True), strict=True):
                 self._greedy[tuple(prompt), True] = ids
         return [self.greedy(prompt, count) for prompt in prompts]
 
@@ -54,18 +45,20 @@ class Oracle:
         """transformers' own `generate`."""
         known = self._greedy.get((tuple(prompt), ignore_eos), [])
         if len(known) < count:
-            ids = torch.tensor([prompt])
-            eos = [self.model.config.get_text_config().vocab_size] if ignore_eos else self.eos_ids
-            output = self.model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                do_sample=False,
-                max_new_tokens=count,
-                eos_token_id=eos,
-                pad_token_id=0,
-            )
-            known = self._greedy[tuple(prompt), ignore_eos] = output[0, len(prompt) :].tolist()
+            known = self._greedy[tuple(prompt), ignore_eos] = self._generate([prompt], count, ignore_eos)[0]
         return known[:count]
+
+    def _generate(self, prompts, count, ignore_eos):
+        width = max(map(len, prompts))
+        output = self.model.generate(
+            torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts]),
+            attention_mask=torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
+            do_sample=False,
+            max_new_tokens=count,
+            eos_token_id=[self.model.config.get_text_config().vocab_size] if ignore_eos else self.eos_ids,
+            pad_token_id=0,
+        )
+        return output[:, width:].tolist()
 
     def logits(self, prompt, output):
         """For each output token, given everything before it."""

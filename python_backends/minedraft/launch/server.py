@@ -120,12 +120,8 @@ class Server:
 
     def processes(self) -> dict[str, psutil.Process]:
         """By model; the server itself is `tritonserver`."""
-        found = {"tritonserver": psutil.Process(self.process.pid)}
-        for child in found["tritonserver"].children():
-            with contextlib.suppress(psutil.Error):
-                if model := re.search(r"/(\w+)/\d+/model\.py", " ".join(child.cmdline())):
-                    found[model[1]] = child
-        return found
+        server = psutil.Process(self.process.pid)
+        return {"tritonserver": server, **model_processes(server.children())}
 
     def stop(self) -> None:
         try:
@@ -165,3 +161,13 @@ def running_server(
         report("starting tritonserver")
         server.wait_until_ready()
         yield server
+
+
+def model_processes(candidates: list[psutil.Process]) -> dict[str, psutil.Process]:
+    """Those that run a Python-backend model, by its name."""
+    found = {}
+    for process in candidates:
+        with contextlib.suppress(psutil.Error):
+            if model := re.search(r"/(\w+)/\d+/model\.py", " ".join(process.cmdline())):
+                found[model[1]] = process
+    return found

@@ -6,7 +6,7 @@ from itertools import accumulate
 from minedraft.machine import Device
 from minedraft.protocol import Proposal, Verdict, WorkerInfo
 from minedraft.scheduling.acceptance import Acceptance
-from minedraft.scheduling.costs import CostLearner, Work
+from minedraft.scheduling.costs import CostLearner, CostProfile, Work
 from minedraft.scheduling.forecast import Forecast
 from minedraft.scheduling.scheduler import Scheduler
 from minedraft.scheduling.step import Mode, Plan, Step
@@ -20,6 +20,11 @@ _RETRY_ROUNDS = 8
 _FEEDING_SHARE = 0.03  # of a pass of the verifier
 _USUAL_ANSWER = 128  # tokens
 _PREFILL_TOKENS = 128  # the size at which prefill costs are compared
+
+
+def _prefill_seconds(profile: CostProfile) -> float:
+    """For each token."""
+    return profile.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS
 
 
 class Planner:
@@ -79,7 +84,7 @@ class Planner:
     def _prefill_ratio(self) -> float:
         if self._shared:
             return 0.0
-        return self.verifier.profile.one_pass(_PREFILL_TOKENS) / self.drafter.profile.one_pass(_PREFILL_TOKENS)
+        return _prefill_seconds(self.verifier.profile) / _prefill_seconds(self.drafter.profile)
 
     def _fixed(self) -> Plan:
         mode, k, extra = Mode(self.settings.mode), self._most_drafts, self.settings.extra_draft_tokens
@@ -156,7 +161,7 @@ class Planner:
         if not self._shared or forecast.fed:
             return math.inf
         saved = 1 / forecast.rate(Mode.PLAIN, 0) - 1 / rate + forecast.upkeep  # seconds for each token
-        return saved * _PREFILL_TOKENS / forecast.drafter.one_pass(_PREFILL_TOKENS)
+        return saved / _prefill_seconds(forecast.drafter)
 
     def _forecast(self) -> Forecast:
         running = self._scheduler.running
@@ -167,7 +172,7 @@ class Planner:
             min(each.max_length - each.prompt_length, max(_USUAL_ANSWER, 2 * (len(each.tokens) - each.prompt_length)))
             for each in running
         )
-        upkeep = drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * prompts / answers
+        upkeep = _prefill_seconds(drafter) * prompts / answers
         context = sum(len(sequence.tokens) for sequence in running) / len(running)
         fed = bool(self._info.needs)  # then its prefill is paid for in every mode
         upkeep *= self._shared and not fed
@@ -176,7 +181,7 @@ class Planner:
     def _retry_drafter(self, forecast: Forecast) -> None:
         """In `plain` nothing new is learnt about acceptance, so bad experience is forgotten now and then."""
         rows = forecast.requests
-        catching_up = forecast.drafter.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS * rows * forecast.context
+        catching_up = _prefill_seconds(forecast.drafter) * rows * forecast.context
         k = self._most_drafts
         waste = forecast.draft(rows, k) + forecast.verify(rows, rows * (k + 1)) - forecast.verify(rows, rows)
         if self._plain_seconds * _RETRY_SHARE > catching_up + waste * max(1, _RETRY_ROUNDS / rows):

@@ -26,12 +26,11 @@ def code_of(error: Exception) -> str:
 
 
 def error_response(error: Exception) -> Any:
-    return forwarded_error(error_text(error))
+    return _response(code_of(error), _reason(error))
 
 
 def error_text(error: Exception) -> str:
-    code = code_of(error)
-    return f"{code}: {error if code != 'INTERNAL' else repr(error)}"
+    return f"{code_of(error)}: {_reason(error)}"
 
 
 def refusal_response() -> Any:
@@ -42,6 +41,10 @@ def forwarded_error(message: str) -> Any:
     """The response for an error that a BLS callee sent."""
     match = re.search(rf"({'|'.join(code for _, code in _CODES)}|INTERNAL): (.*)", message, re.DOTALL)
     return _response(match[1], match[2]) if match else _response("UNAVAILABLE", message)
+
+
+def _reason(error: Exception) -> str:
+    return repr(error) if code_of(error) == "INTERNAL" else str(error)
 
 
 def _response(code: str, text: str) -> Any:
