@@ -12,9 +12,11 @@ from pathlib import Path
 SOURCE = Path(__file__).parent / "csrc"
 
 _AVX2 = ("avx2", "fma", "f16c")
+_AVX512F = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # Best first. Each needs these flags of /proc/cpuinfo.
 INSTRUCTION_SETS = {
-    "avx512": (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16", "avx512_vnni"),
+    "avx512": (*_AVX512F, "avx512_bf16", "avx512_vnni"),
+    "avx512f": _AVX512F,
     "avx2": _AVX2,
     "avx512_emulated": _AVX2,
 }

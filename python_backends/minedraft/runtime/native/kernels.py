@@ -64,7 +64,8 @@ def best_kernels(threads: int) -> NativeKernels:
     if wanted == "torch":
         raise KernelsUnavailableError("MINEDRAFT_KERNELS=torch")
     if wanted and wanted not in supported:
-        problem = "this CPU lacks those instructions" if wanted in INSTRUCTION_SETS else "choose avx512, avx2 or torch"
+        choose = "choose avx512, avx512f, avx2 or torch"
+        problem = "this CPU lacks those instructions" if wanted in INSTRUCTION_SETS else choose
         raise StartupError(f"MINEDRAFT_KERNELS={wanted}: {problem}.")
     failure = KernelsUnavailableError("this CPU has neither AVX-512 nor AVX2")
     for name in [wanted] if wanted else [name for name in supported if not name.endswith("emulated")]:

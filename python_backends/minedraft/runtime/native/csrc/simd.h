@@ -1,5 +1,6 @@
 // The only instruction-set-specific code. The build defines one of:
 //   ISA_AVX2             8 lanes
+//   ISA_AVX512F          16 lanes
 //   ISA_AVX512           16 lanes, with BF16 and VNNI dot products
 //   ISA_AVX512_EMULATED  the AVX-512 layouts and tiles over scalar code, for tests on other CPUs
 #pragma once
@@ -17,9 +18,13 @@
 
 #ifdef ISA_AVX2
 #define LANES 8
-#define HAS_BF16_DOT 0
 #else
 #define LANES 16
+#endif
+
+#if defined(ISA_AVX2) || defined(ISA_AVX512F)
+#define HAS_BF16_DOT 0
+#else
 #define HAS_BF16_DOT 1
 #endif
 
@@ -51,14 +56,18 @@ INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_l
 INLINE vi load_int8_pairs(const void *p) { return (vi)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
 INLINE vi dot_int16(vi a, vi b, vi sum) { return sum + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
-#elif defined(ISA_AVX512)
+#elif defined(ISA_AVX512F) || defined(ISA_AVX512)
 
 INLINE vf fmadd(vf a, vf b, vf sum) { return _mm512_fmadd_ps(a, b, sum); }
 INLINE vf load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
 INLINE vi load_int8_pairs(const void *p) { return (vi)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
+#ifdef ISA_AVX512F
+INLINE vi dot_int16(vi a, vi b, vi sum) { return sum + (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#else
 INLINE vi dot_int16(vi a, vi b, vi sum) { return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
 INLINE vf dot_bf16(vi a, vi b, vf sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#endif
 
 #else
 
