@@ -48,9 +48,9 @@ def test_linear_equals_torch(kernels, dtype, inputs, outputs):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
 def test_a_linear_row_has_the_same_bits_in_any_batch(kernels, dtype):
-    layer, x = kernels.linear(torch.randn(100, 96), None, dtype), torch.randn(110, 96)
+    layer, x = kernels.linear(torch.randn(70, 291), None, dtype), torch.randn(110, 291)
     whole = layer(x)
-    for rows in range(1, 31):
+    for rows in (*range(1, 38), 96):
         assert torch.equal(layer(x[5 : 5 + rows]), whole[5 : 5 + rows])
 
 

@@ -2,35 +2,12 @@
 // keeps up to TILE_ROWS rows by several panels in registers along the whole input.
 #include <math.h>
 
-#include "kernels.h"
+#include "linear.h"
 
-#define GROUP 4
-#define TILE_ROWS 6
-// Rows whose staged inputs stay in cache while the weights stream past once.
-#define BLOCK_ROWS 96
 #define LONG_PANEL_BYTES 32768
 #define NEAR_PREFETCH_BYTES 1024
-// Where memory and arithmetic are about in balance, bfloat16 goes in tall tiles of two panels, which
-// work on the weights as they arrive.
-#define TALL_ROWS 14
-#define MOST_ROWS_IN_TALL_TILES 28
-#define LINE 64
-#define UNROLL_TALL _Pragma("GCC unroll 14")
-
-typedef struct {
-    const Linear *linear;
-    const float *x;
-    float *y;
-    int rows, accumulate;
-    long pairs;
-    char *staged;  // [rows][stride]: x in the form that the dot product takes
-    long stride;
-    char *lines;       // for tall tiles, or NULL: `staged` as [lines of a row][rows][LINE]
-    float *row_scale;  // INT8 only
-} Job;
 
 INLINE int has_dot(int kind) { return kind == INT8 || (kind == BF16 && HAS_BF16_DOT); }
-INLINE long pair_bytes(int kind) { return 2 * LANES * kind_bytes(kind); }
 
 // int8 weights meet 16-bit inputs, which keep the outliers that 8 bits would lose. The scale
 // also bounds the row's absolute sum, so that no 32-bit accumulator can overflow.
@@ -56,8 +33,9 @@ static void stage_row(const void *argument, int row, int thread) {
     else if (narrow) for (int i = 0; i < count; i++) ((uint16_t *)out)[i] = float_to_bf16(x[i]);
     else memcpy(out, x, 4L * count);
     memset(out + (narrow ? 2L : 4L) * count, 0, 4);  // completes the last pair of an odd row
-    for (long line = 0; job->lines && line * LINE < 4 * job->pairs; line++)
-        memcpy(job->lines + (line * job->rows + row) * LINE, out + line * LINE, LINE);
+    for (long first = 0, size = job->slice_bytes; size && first < 4 * job->pairs; first += size)
+        for (long i = 0; i < MIN(size, 4 * job->pairs - first); i += LINE)
+            memcpy(job->slices + first * job->rows + row * size + i, out + first + i, LINE);
 }
 
 // The weights of one input of a pair, as floats.
@@ -69,29 +47,6 @@ INLINE vf load_half(const char *pair, int half, int kind) {
     vu both = *(const vu *)pair;
     if (half) return (vf)(both & *(const volatile vu *)high);
     return (vf)(both << 16);
-}
-
-INLINE vi load_pairs(const char *pair, int kind) { return kind == INT8 ? load_int8_pairs(pair) : *(const vi *)pair; }
-
-// `x` points to a staged pair of inputs. For INT8, `sum` holds integers.
-INLINE vf dot_pairs(vi weights, const char *x, vf sum, int kind) {
-    int32_t both;
-    memcpy(&both, x, 4);
-#if HAS_BF16_DOT
-    if (kind == BF16) return dot_bf16(weights, splat_int(both), sum);
-#endif
-    return (vf)dot_int16(weights, splat_int(both), (vi)sum);
-}
-
-INLINE void finish(const Job *job, int row, int panel, vf sum, int kind) {
-    const Linear *linear = job->linear;
-    long column = (long)panel * LANES, count = linear->outputs - column;
-    if (count <= 0) return;
-    float *y = job->y + (long)row * linear->outputs + column;
-    if (kind == INT8) sum = __builtin_convertvector((vi)sum, vf) * load(linear->scale + column) * job->row_scale[row];
-    if (linear->bias) sum += load(linear->bias + column);
-    if (job->accumulate) sum += load_some(y, count, 0);
-    store_some(y, count, sum);
 }
 
 // `rows`, `panels` and `kind` are constants after inlining. Each step also prefetches at
@@ -151,48 +106,6 @@ INLINE void run_group(const Job *job, int group, int kind) {
     }
 }
 
-// As `tile`, and with the same sums. It prefetches in one stream, which memory serves faster than two.
-INLINE void tall_tile(const Job *job, int row, int panel, const char *ahead, long ahead_step, vf done[][2], int rows) {
-    const long panel_bytes = job->pairs * sizeof(vi);
-    const char *weight = job->linear->weight + panel * panel_bytes, *end = weight + panel_bytes;
-    vf sums[TALL_ROWS][2];
-    UNROLL_TALL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
-
-    for (const char *line = job->lines + row * LINE; weight < end; line += job->rows * LINE) {
-        const char *x = line, *stop = MIN(end, weight + LINE / 4 * sizeof(vi));
-        _Pragma("GCC unroll 1") for (; weight < stop; weight += sizeof(vi), ahead += 2 * ahead_step, x += 4) {
-            vi w[2];
-            UNROLL for (int p = 0; p < 2; p++) {
-                __builtin_prefetch(ahead + p * ahead_step, 0, 2);
-                w[p] = load_pairs(weight + p * panel_bytes, BF16);
-            }
-            UNROLL_TALL for (int r = 0; r < rows; r++)
-                UNROLL for (int p = 0; p < 2; p++) sums[r][p] = dot_pairs(w[p], x + r * LINE, sums[r][p], BF16);
-        }
-    }
-    UNROLL_TALL for (int r = 0; r < rows; r++) done[r][0] = sums[r][0], done[r][1] = sums[r][1];
-}
-
-static void run_tall(const void *argument, int group, int thread) {
-    const Job *job = argument;
-    const long panel_bytes = job->pairs * sizeof(vi);
-    const int tiles = CEIL_DIV(job->rows, TALL_ROWS);
-    for (int panel = group * GROUP; panel < (group + 1) * GROUP; panel += 2) {
-        const char *next = job->linear->weight + (panel + 2) * panel_bytes;
-        for (int i = 0; i < tiles; i++) {
-            int row = i * job->rows / tiles, rows = (i + 1) * job->rows / tiles - row;
-            const char *ahead = next + 2 * panel_bytes * i / tiles;
-            // The outputs have left the cache, and a store that waits for one holds up the weights.
-            for (long j = 0; j < 2 * rows; j++)
-                __builtin_prefetch(job->y + (row + j / 2) * job->linear->outputs + (panel + j % 2) * LANES, 0, 2);
-            vf done[TALL_ROWS][2];
-#define TALL(n) case n: tall_tile(job, row, panel, ahead, CEIL_DIV(sizeof(vi), tiles), done, n); break
-            switch (rows) { TALL(7); TALL(8); TALL(9); TALL(10); TALL(11); TALL(12); TALL(13); TALL(14); }
-            for (int j = 0; j < 2 * rows; j++) finish(job, row + j / 2, panel + j % 2, done[j / 2][j % 2], BF16);
-        }
-    }
-}
-
 static void run_f32(const void *job, int group, int thread) { run_group(job, group, F32); }
 static void run_bf16(const void *job, int group, int thread) { run_group(job, group, BF16); }
 static void run_f16(const void *job, int group, int thread) { run_group(job, group, F16); }
@@ -203,16 +116,21 @@ void md_linear(Team *team, const Linear *linear, const float *x, int rows, float
     float row_scale[BLOCK_ROWS];
     Job job = {.linear = linear, .accumulate = accumulate, .pairs = CEIL_DIV(linear->inputs, 2), .row_scale = row_scale};
     job.stride = ROUND_UP(8 * job.pairs, 128) + 64;  // an odd number of lines, so rows use different cache sets
-    job.staged = team_scratch(team, LINEAR_SCRATCH, BLOCK_ROWS * job.stride);
+    job.staged = team_scratch(team, LINEAR_SCRATCH, BLOCK_ROWS * (job.stride + ROUND_UP(4 * job.pairs, SLAB_BYTES)));
+    job.slices = job.staged + BLOCK_ROWS * job.stride;
     for (long i = 0, blocks = CEIL_DIV(rows, BLOCK_ROWS); i < blocks; i++) {
         long first = i * rows / blocks;
         job.rows = (i + 1) * rows / blocks - first;
         job.x = x + first * linear->inputs;
         job.y = y + first * linear->outputs;
-        int tall = HAS_BF16_DOT && linear->kind == BF16 && job.rows > TILE_ROWS && job.rows <= MOST_ROWS_IN_TALL_TILES;
-        _Static_assert(2 * MOST_ROWS_IN_TALL_TILES <= BLOCK_ROWS, "the lines follow the staged rows");
-        job.lines = tall ? job.staged + job.rows * job.stride : NULL;
+        Task *run = runners[linear->kind];
+        job.slice_bytes = 0;
+        if (HAS_BF16_DOT && linear->kind == BF16 && job.rows > TILE_ROWS) {
+            int tall = job.rows <= MOST_ROWS_IN_TALL_TILES;
+            run = tall ? run_tall : run_slabs;
+            job.slice_bytes = tall ? LINE : SLAB_BYTES;
+        }
         team_run(team, job.rows, stage_row, &job);
-        team_run(team, CEIL_DIV(linear->outputs, GROUP * LANES), tall ? run_tall : runners[linear->kind], &job);
+        team_run(team, CEIL_DIV(linear->outputs, GROUP * LANES), run, &job);
     }
 }
