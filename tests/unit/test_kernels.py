@@ -54,6 +54,14 @@ def test_a_linear_row_has_the_same_bits_in_any_batch(kernels, dtype):
         assert torch.equal(layer(x[5 : 5 + rows]), whole[5 : 5 + rows])
 
 
+@pytest.mark.parametrize("spread", [0, 3, 60])
+def test_bfloat16_weights_come_back_exactly(kernels, spread):
+    """With more exponents than a slab's table holds, nearly every weight is a patch."""
+    weight = (torch.randn(70, 291) * 2.0 ** torch.randint(-spread, spread + 1, (70, 291))).bfloat16()
+    weight[3] = weight[:, 200] = 0
+    assert torch.equal(kernels.linear(weight, None, torch.bfloat16)(torch.eye(291)), weight.float().T)
+
+
 def test_int8_sums_do_not_overflow(kernels):
     layer = kernels.linear(torch.ones(3, 16384), None, torch.int8)
     torch.testing.assert_close(layer(torch.full((2, 16384), 9.0)), torch.full((2, 3), 9.0 * 16384), rtol=1e-3, atol=0)

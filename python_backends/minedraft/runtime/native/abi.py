@@ -12,6 +12,7 @@ from minedraft.runtime.pages import Pages
 
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 GROUP = 4  # panels in a task of linear.c
+SLAB_BYTES, SLAB_GROUP_BYTES, PATCH_BYTES = 64 * 192, 24, 8  # of slabs.h
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -19,7 +20,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Linear(Structure):
-    _fields_ = _fields(c_void_p, "weight scale bias") + _fields(c_int32, "inputs outputs kind")
+    _fields_ = _fields(c_void_p, "weight scale bias groups patches") + _fields(c_int32, "inputs outputs kind")
 
 
 class Pass(Structure):
@@ -71,6 +72,11 @@ def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
+def has_slabs(library: ctypes.CDLL) -> bool:
+    """Whether its bfloat16 weights take the form of slabs.h."""
+    return hasattr(library, "md_pack_slabs")
+
+
 def open_library(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     pointer = c_void_p
@@ -79,11 +85,15 @@ def open_library(path: Path) -> ctypes.CDLL:
         ("md_team_open", pointer, [c_int]),
         ("md_team_close", None, [pointer]),
         ("md_linear", None, [pointer, POINTER(Linear), pointer, c_int, pointer, c_int]),
+        ("md_plan_slabs", c_long, [pointer, pointer, c_int, c_int, pointer]),
+        ("md_pack_slabs", None, [pointer, pointer, c_int, c_int, pointer, pointer, pointer]),
         ("md_store", None, [pointer, POINTER(Attention), POINTER(Pass), Heads, Heads]),
         ("md_attend", None, [pointer, POINTER(Attention), POINTER(Pass), Heads, pointer, pointer]),
         ("md_llama", None, [pointer, POINTER(Llama), POINTER(Pass), pointer, pointer, c_int, pointer, pointer]),
         ("md_pick", None, [pointer, pointer, c_int, c_long, c_int, pointer, pointer, pointer]),
     ):
+        if name.endswith("slabs") and not has_slabs(library):
+            continue
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library

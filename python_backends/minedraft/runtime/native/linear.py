@@ -26,11 +26,12 @@ class PackedLinear(nn.Module):
         padding = -self.out_features % (abi.GROUP * library.lanes)
         if padding or self.in_features % 2:
             weight = functional.pad(weight, (0, self.in_features % 2, 0, padding))
-        self._packed = _pack(library, weight.contiguous())
+        pack = _pack_slabs if dtype == torch.bfloat16 and abi.has_slabs(library.functions) else _pack_panels
+        self._packed, self._groups, self._patches = pack(library, weight.contiguous())
         self._scale, self._bias = (
             None if vector is None else functional.pad(vector.float(), (0, padding)) for vector in (scale, bias)
         )
-        addresses = map(abi.address, (self._packed, self._scale, self._bias))
+        addresses = map(abi.address, (self._packed, self._scale, self._bias, self._groups, self._patches))
         self.native = abi.Linear(*addresses, self.in_features, self.out_features, abi.KINDS[dtype])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -40,8 +41,20 @@ class PackedLinear(nn.Module):
         return y.view(*x.shape[:-1], self.out_features).to(x.dtype)
 
 
-def _pack(library: Library, weight: Tensor) -> Tensor:
-    # The dot-product formats keep each output's two inputs side by side, so they move as one word.
+def _pack_panels(library: Library, weight: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    # bfloat16 and int8 keep each output's two inputs side by side, so they move as one word.
     words = weight.view({torch.bfloat16: torch.int32, torch.int8: torch.int16}.get(weight.dtype, weight.dtype))
     panels = words.view(-1, library.lanes, words.shape[1]).transpose(1, 2)
-    return library.arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
+    return library.arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels), None, None
+
+
+def _pack_slabs(library: Library, weight: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def allocate(size: int) -> Tensor:
+        return library.arena.zeros((size,), torch.uint8)
+
+    groups = allocate(len(weight) // (abi.GROUP * library.lanes) * abi.SLAB_GROUP_BYTES)
+    arguments = (library.team, weight.data_ptr(), *weight.shape, groups.data_ptr())
+    patches = allocate(library.functions.md_plan_slabs(*arguments) * abi.PATCH_BYTES)
+    units = allocate(weight.nbytes * 3 // 4 + abi.SLAB_BYTES)  # the last slab is unpacked as if it were whole
+    library.functions.md_pack_slabs(*arguments, units.data_ptr(), patches.data_ptr())
+    return units, groups, patches

@@ -23,10 +23,15 @@ int team_size(const Team *team);
 void team_run(Team *team, int tasks, Task *run, const void *job);
 void *team_scratch(Team *team, enum Scratch which, size_t bytes);
 
+typedef struct SlabGroup SlabGroup;
+typedef struct Patch Patch;
+
 typedef struct {
-    const char *weight;  // [panels][inputs / 2][a pair of inputs for each of LANES outputs]
+    const char *weight;  // [panels][inputs / 2][a pair of inputs for each of LANES outputs], or the units of slabs.h
     const float *scale;  // INT8 only: one for each output; padded to whole panels, like bias
     const float *bias;   // or NULL
+    const SlabGroup *groups;  // only with slabs, like patches
+    const Patch *patches;
     int32_t inputs, outputs, kind;
 } Linear;
 

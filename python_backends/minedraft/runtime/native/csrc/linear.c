@@ -2,12 +2,12 @@
 // keeps up to TILE_ROWS rows by several panels in registers along the whole input.
 #include <math.h>
 
-#include "linear.h"
+#include "slabs.h"
 
 #define LONG_PANEL_BYTES 32768
 #define NEAR_PREFETCH_BYTES 1024
 
-INLINE int has_dot(int kind) { return kind == INT8 || (kind == BF16 && HAS_BF16_DOT); }
+INLINE long pair_bytes(int kind) { return 2 * LANES * kind_bytes(kind); }
 
 // int8 weights meet 16-bit inputs, which keep the outliers that 8 bits would lose. The scale
 // also bounds the row's absolute sum, so that no 32-bit accumulator can overflow.
@@ -28,14 +28,9 @@ static void stage_row(const void *argument, int row, int thread) {
     int count = job->linear->inputs, kind = job->linear->kind;
     const float *x = job->x + (long)row * count;
     char *out = job->staged + row * job->stride;
-    int narrow = has_dot(kind);
     if (kind == INT8) job->row_scale[row] = stage_int16(x, count, (int16_t *)out);
-    else if (narrow) for (int i = 0; i < count; i++) ((uint16_t *)out)[i] = float_to_bf16(x[i]);
     else memcpy(out, x, 4L * count);
-    memset(out + (narrow ? 2L : 4L) * count, 0, 4);  // completes the last pair of an odd row
-    for (long first = 0, size = job->slice_bytes; size && first < 4 * job->pairs; first += size)
-        for (long i = 0; i < MIN(size, 4 * job->pairs - first); i += LINE)
-            memcpy(job->slices + first * job->rows + row * size + i, out + first + i, LINE);
+    memset(out + (kind == INT8 ? 2L : 4L) * count, 0, 4);  // completes the last pair of an odd row
 }
 
 // The weights of one input of a pair, as floats.
@@ -60,11 +55,12 @@ INLINE void tile(const Job *job, int row, int panel, const char *ahead, long ahe
 
     for (; weight < end; weight += pair_bytes(kind), ahead += ahead_step) {
         UNROLL for (int p = 0; p < panels; p++) __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
-        if (has_dot(kind)) {
+        if (kind == INT8) {
             vi w[GROUP];
-            UNROLL for (int p = 0; p < panels; p++) w[p] = load_pairs(weight + p * panel_bytes, kind);
+            UNROLL for (int p = 0; p < panels; p++) w[p] = load_int8_pairs(weight + p * panel_bytes);
             UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int p = 0; p < panels; p++) sums[r][p] = dot_pairs(w[p], x + r * stride, sums[r][p], kind);
+                UNROLL for (int p = 0; p < panels; p++)
+                    sums[r][p] = (vf)dot_int16(w[p], splat_pair(x + r * stride), (vi)sums[r][p]);
             x += 4;
         } else {
             UNROLL for (int half = 0; half < 2; half++) {
@@ -107,30 +103,29 @@ INLINE void run_group(const Job *job, int group, int kind) {
 }
 
 static void run_f32(const void *job, int group, int thread) { run_group(job, group, F32); }
-static void run_bf16(const void *job, int group, int thread) { run_group(job, group, BF16); }
 static void run_f16(const void *job, int group, int thread) { run_group(job, group, F16); }
 static void run_int8(const void *job, int group, int thread) { run_group(job, group, INT8); }
+
+#if HAS_BF16_DOT
+#define stage_bf16 stage_for_slabs
+#define run_bf16 run_slabs
+#else
+#define stage_bf16 stage_row
+static void run_bf16(const void *job, int group, int thread) { run_group(job, group, BF16); }
+#endif
 
 void md_linear(Team *team, const Linear *linear, const float *x, int rows, float *y, int accumulate) {
     static Task *const runners[] = {[F32] = run_f32, [BF16] = run_bf16, [F16] = run_f16, [INT8] = run_int8};
     float row_scale[BLOCK_ROWS];
     Job job = {.linear = linear, .accumulate = accumulate, .pairs = CEIL_DIV(linear->inputs, 2), .row_scale = row_scale};
     job.stride = ROUND_UP(8 * job.pairs, 128) + 64;  // an odd number of lines, so rows use different cache sets
-    job.staged = team_scratch(team, LINEAR_SCRATCH, BLOCK_ROWS * (job.stride + ROUND_UP(4 * job.pairs, SLAB_BYTES)));
-    job.slices = job.staged + BLOCK_ROWS * job.stride;
+    job.staged = team_scratch(team, LINEAR_SCRATCH, BLOCK_ROWS * MAX(job.stride, 4 * ROUND_UP(job.pairs, SLAB_PAIRS)));
     for (long i = 0, blocks = CEIL_DIV(rows, BLOCK_ROWS); i < blocks; i++) {
         long first = i * rows / blocks;
         job.rows = (i + 1) * rows / blocks - first;
         job.x = x + first * linear->inputs;
         job.y = y + first * linear->outputs;
-        Task *run = runners[linear->kind];
-        job.slice_bytes = 0;
-        if (HAS_BF16_DOT && linear->kind == BF16 && job.rows > TILE_ROWS) {
-            int tall = job.rows <= MOST_ROWS_IN_TALL_TILES;
-            run = tall ? run_tall : run_slabs;
-            job.slice_bytes = tall ? LINE : SLAB_BYTES;
-        }
-        team_run(team, job.rows, stage_row, &job);
-        team_run(team, CEIL_DIV(linear->outputs, GROUP * LANES), run, &job);
+        team_run(team, job.rows, linear->kind == BF16 ? stage_bf16 : stage_row, &job);
+        team_run(team, CEIL_DIV(linear->outputs, GROUP * LANES), runners[linear->kind], &job);
     }
 }

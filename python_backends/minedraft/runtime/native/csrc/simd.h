@@ -32,6 +32,7 @@
 typedef float vf VECTOR(4 * LANES);
 typedef int32_t vi VECTOR(4 * LANES);
 typedef uint32_t vu VECTOR(4 * LANES);
+typedef uint8_t vb VECTOR(4 * LANES);
 
 INLINE float bf16_to_float(uint16_t half) {
     uint32_t bits = (uint32_t)half << 16;
@@ -48,6 +49,8 @@ INLINE uint16_t float_to_bf16(float value) {
 }
 
 // dot_int16 and dot_bf16 treat each lane as a pair: sum + a.low * b.low + a.high * b.high.
+// look_up and join_bytes work within each run of 16 bytes. The first takes a byte of the table for each index;
+// the second makes words of the first or the last 8 bytes of `low` and `high`.
 #if defined(ISA_AVX2)
 
 INLINE vf fmadd(vf a, vf b, vf sum) { return _mm256_fmadd_ps(a, b, sum); }
@@ -67,6 +70,16 @@ INLINE vi dot_int16(vi a, vi b, vi sum) { return sum + (vi)_mm512_madd_epi16((__
 #else
 INLINE vi dot_int16(vi a, vi b, vi sum) { return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
 INLINE vf dot_bf16(vi a, vi b, vf sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE vi load_table(const void *p) { return (vi)_mm512_broadcast_i32x4(_mm_loadu_si128(p)); }
+INLINE vi look_up(vi table, vi indices) { return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices); }
+INLINE vi join_bytes(vi low, vi high, int last) {
+    return (vi)(last ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high) : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
+}
+// Keeps the compiler from loading `value` again for each use.
+INLINE vi in_register(vi value) {
+    __asm__("" : "+v"(value));
+    return value;
+}
 #endif
 
 #else
@@ -91,6 +104,18 @@ EMULATED vf dot_bf16(vi a, vi b, vf sum) {
     LANEWISE(vf, sum[i] + bf16_to_float(a[i] >> 16) * bf16_to_float(b[i] >> 16) +
                      bf16_to_float(a[i]) * bf16_to_float(b[i]));
 }
+EMULATED vi load_table(const void *p) { LANEWISE(vi, ((const int32_t *)p)[i % 4]); }
+EMULATED vi look_up(vi table, vi indices) {
+    vb out;
+    for (int i = 0; i < 4 * LANES; i++) out[i] = ((vb)table)[i / 16 * 16 + ((vb)indices)[i]];
+    return (vi)out;
+}
+EMULATED vi join_bytes(vi low, vi high, int last) {
+    vb out;
+    for (int i = 0; i < 4 * LANES; i++) out[i] = ((vb)(i % 2 ? high : low))[i / 16 * 16 + 8 * last + i % 16 / 2];
+    return (vi)out;
+}
+INLINE vi in_register(vi value) { return value; }
 
 #endif
 
