@@ -1,11 +1,17 @@
 // A linear layer over the weights of slabs.h. Each slab is unpacked once, and then serves every tile of rows.
+#include <unistd.h>
+
 #include "slabs.h"
 
 #if HAS_BF16_DOT
 
 #define LINE 64
 #define STAGED_BYTES (4 * SLAB_PAIRS)  // of one row, for one slab
-#define PREFETCH_BYTES (SLAB_PAIRS * UNIT_BYTES * 5 / 4)
+#define SLAB_BYTES (SLAB_PAIRS * UNIT_BYTES)
+
+// Zen 5's L1 cache holds the next slabs beside the unpacked one. Zen 4's does not, so there they wait in the L2.
+static int prefetch_to_l1;
+__attribute__((constructor)) static void choose_prefetch(void) { prefetch_to_l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE) > 32768; }
 
 // To [slabs][rows][STAGED_BYTES], the order in which the tiles read.
 void stage_for_slabs(const void *argument, int row, int thread) {
@@ -38,16 +44,17 @@ typedef struct {
     vi table;
 } Tile;
 
-// `rows`, `lines` and `refill` are constants after inlining. Each step prefetches `lines` lines of a later slab.
+// The integers are constants after inlining. Each step prefetches `lines` lines of a later slab.
 // With `refill`, the next slab replaces the weights as they are used, on units that the dot products leave idle.
-INLINE void add_slab(Tile tile, int rows, int lines, int refill) {
+INLINE void add_slab(Tile tile, int rows, int lines, int to_l1, int refill) {
     const char *next_x = tile.x + rows * STAGED_BYTES;
     vf sums[TILE_ROWS][GROUP];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < GROUP; p++) sums[r][p] = tile.sums[r][p];
 
     _Pragma("GCC unroll 1") for (long i = 0; i < tile.pairs; i++, tile.ahead += tile.ahead_step) {
         __builtin_prefetch(next_x + i * 4 * TILE_ROWS, 0, 3);
-        UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(tile.ahead + line * LINE, 0, 3);
+        if (to_l1) UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(tile.ahead + line * LINE, 0, 3);
+        else UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(tile.ahead + line * LINE, 0, 2);
         vi w[GROUP];
         UNROLL for (int p = 0; p < GROUP; p++) w[p] = in_register(tile.weights[i][p]);
         UNROLL for (int r = 0; r < rows; r++) {
@@ -61,9 +68,10 @@ INLINE void add_slab(Tile tile, int rows, int lines, int refill) {
 
 // The tiles share the prefetching of a slab, so that memory works evenly.
 INLINE void add_slab_among(Tile tile, int rows, int tiles, int refill) {
-    if (tiles == 1) add_slab(tile, rows, 3, refill);
-    else if (tiles == 2) add_slab(tile, rows, 2, refill);
-    else add_slab(tile, rows, 1, refill);
+#define ADD(lines) (prefetch_to_l1 ? add_slab(tile, rows, lines, 1, refill) : add_slab(tile, rows, lines, 0, refill))
+    if (tiles == 1) ADD(3);
+    else if (tiles == 2) ADD(2);
+    else ADD(1);
 }
 
 // The outputs have left the cache, and a store that waits for one holds up the weights.
@@ -87,8 +95,8 @@ void run_slabs(const void *argument, int group, int thread) {
 
     for (long first = 0; first < job->pairs; first += SLAB_PAIRS, slab = tile.next_slab) {
         tile.pairs = MIN(SLAB_PAIRS, job->pairs - first);
-        tile.next_slab = slab + SLAB_PAIRS * UNIT_BYTES;
-        tile.ahead = slab + PREFETCH_BYTES;
+        tile.next_slab = slab + SLAB_BYTES;
+        tile.ahead = slab + (prefetch_to_l1 ? SLAB_BYTES * 5 / 4 : SLAB_BYTES * 4);
         const int last = first + tile.pairs == job->pairs;
         for (; patch->place < (first + tile.pairs) * UNIT_WEIGHTS; patch++)
             ((uint8_t *)weights)[2 * (patch->place - first * UNIT_WEIGHTS) + 1] = patch->high;
