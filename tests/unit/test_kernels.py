@@ -54,12 +54,16 @@ def test_a_linear_row_has_the_same_bits_in_any_batch(kernels, dtype):
         assert torch.equal(layer(x[5 : 5 + rows]), whole[5 : 5 + rows])
 
 
+@pytest.mark.parametrize("small_l1", [False, True])
 @pytest.mark.parametrize("spread", [0, 3, 60])
-def test_bfloat16_weights_come_back_exactly(kernels, spread):
+def test_bfloat16_weights_come_back_exactly(kernels, spread, small_l1, monkeypatch):
     """With more exponents than a slab's table holds, nearly every weight is a patch."""
+    monkeypatch.setattr(kernels.library, "small_l1", small_l1)
     weight = (torch.randn(70, 291) * 2.0 ** torch.randint(-spread, spread + 1, (70, 291))).bfloat16()
     weight[3] = weight[:, 200] = 0
-    assert torch.equal(kernels.linear(weight, None, torch.bfloat16)(torch.eye(291)), weight.float().T)
+    layer = kernels.linear(weight, None, torch.bfloat16)
+    for rows in (5, 11, 291):
+        assert torch.equal(torch.cat([layer(x) for x in torch.eye(291).split(rows)]), weight.float().T)
 
 
 def test_int8_sums_do_not_overflow(kernels):

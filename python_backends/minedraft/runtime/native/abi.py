@@ -12,7 +12,8 @@ from minedraft.runtime.pages import Pages
 
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 GROUP = 4  # panels in a task of linear.c
-SLAB_BYTES, SLAB_GROUP_BYTES, PATCH_BYTES = 64 * 192, 24, 8  # of slabs.h
+SLAB_GROUP_BYTES, PATCH_BYTES = 24, 8  # of slabs.h
+SLAB_SPARE_BYTES = 16384  # the streams' skew, and a last slab that is unpacked as if it were whole
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -20,7 +21,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Linear(Structure):
-    _fields_ = _fields(c_void_p, "weight scale bias groups patches") + _fields(c_int32, "inputs outputs kind")
+    _fields_ = _fields(c_void_p, "weight scale bias groups patches") + _fields(c_int32, "inputs outputs kind small_l1")
 
 
 class Pass(Structure):
@@ -82,11 +83,12 @@ def open_library(path: Path) -> ctypes.CDLL:
     pointer = c_void_p
     for name, result, arguments in (
         ("md_lanes", c_int, []),
+        ("md_l1_bytes", c_long, []),
         ("md_team_open", pointer, [c_int]),
         ("md_team_close", None, [pointer]),
         ("md_linear", None, [pointer, POINTER(Linear), pointer, c_int, pointer, c_int]),
         ("md_plan_slabs", c_long, [pointer, pointer, c_int, c_int, pointer]),
-        ("md_pack_slabs", None, [pointer, pointer, c_int, c_int, pointer, pointer, pointer]),
+        ("md_pack_slabs", None, [pointer, pointer, c_int, c_int, pointer, pointer, pointer, c_int]),
         ("md_store", None, [pointer, POINTER(Attention), POINTER(Pass), Heads, Heads]),
         ("md_attend", None, [pointer, POINTER(Attention), POINTER(Pass), Heads, pointer, pointer]),
         ("md_llama", None, [pointer, POINTER(Llama), POINTER(Pass), pointer, pointer, c_int, pointer, pointer]),

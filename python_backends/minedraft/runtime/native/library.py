@@ -16,6 +16,7 @@ class Library:
         except OSError as error:
             raise KernelsUnavailableError(str(error)) from error
         self.lanes: int = self.functions.md_lanes()
+        self.small_l1: bool = self.functions.md_l1_bytes() <= 32768
         self.team: int = self.functions.md_team_open(threads)
         self.arena = Arena()
         weakref.finalize(self, self.functions.md_team_close, self.team).atexit = False

@@ -32,7 +32,7 @@ class PackedLinear(nn.Module):
             None if vector is None else functional.pad(vector.float(), (0, padding)) for vector in (scale, bias)
         )
         addresses = map(abi.address, (self._packed, self._scale, self._bias, self._groups, self._patches))
-        self.native = abi.Linear(*addresses, self.in_features, self.out_features, abi.KINDS[dtype])
+        self.native = abi.Linear(*addresses, self.in_features, self.out_features, abi.KINDS[dtype], library.small_l1)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).float().contiguous()
@@ -55,6 +55,6 @@ def _pack_slabs(library: Library, weight: Tensor) -> tuple[Tensor, Tensor | None
     groups = allocate(len(weight) // (abi.GROUP * library.lanes) * abi.SLAB_GROUP_BYTES)
     arguments = (library.team, weight.data_ptr(), *weight.shape, groups.data_ptr())
     patches = allocate(library.functions.md_plan_slabs(*arguments) * abi.PATCH_BYTES)
-    units = allocate(weight.nbytes * 3 // 4 + abi.SLAB_BYTES)  # the last slab is unpacked as if it were whole
-    library.functions.md_pack_slabs(*arguments, units.data_ptr(), patches.data_ptr())
+    units = allocate(weight.nbytes * 3 // 4 + abi.SLAB_SPARE_BYTES)
+    library.functions.md_pack_slabs(*arguments, units.data_ptr(), patches.data_ptr(), library.small_l1)
     return units, groups, patches

@@ -33,6 +33,7 @@ typedef struct {
     const SlabGroup *groups;  // only with slabs, like patches
     const Patch *patches;
     int32_t inputs, outputs, kind;
+    int32_t small_l1;  // chooses the slabs' layout
 } Linear;
 
 // y[rows][outputs] = x[rows][inputs] times the weights, added to y if `accumulate`.

@@ -11,6 +11,7 @@ typedef struct {
     SlabGroup *groups;
     uint8_t *units;
     Patch *patches;
+    long unit_step, part_step;
 } Packing;
 
 // Takes the commonest high bytes, and leaves the number of the group's patches in `first_patch`.
@@ -35,23 +36,23 @@ static void choose_table(const void *argument, int group, int thread) {
 
 static void pack_group(const void *argument, int group, int thread) {
     const Packing *job = argument;
-    const long inputs = job->inputs;
-    uint8_t *units = job->units + group * (inputs / 2) * UNIT_BYTES, indices[256];
+    const long inputs = job->inputs, step = job->unit_step, part = job->part_step;
+    uint8_t *units = job->units + group * (inputs / 2) * step, indices[256];
     Patch *patch = job->patches + job->groups[group].first_patch;
     memset(indices, TABLE_SIZE, sizeof indices);
     for (int i = 0; i < TABLE_SIZE; i++) indices[job->groups[group].table[i]] = i;
 
-    for (long first = 0; first < inputs; first += 2 * SLAB_PAIRS) {
+    for (long first = 0; first < inputs; first += 2 * SHORT_SLAB_PAIRS) {
         for (int output = 0; output < GROUP_OUTPUTS; output++) {
             const uint16_t *row = job->weight + ((long)group * GROUP_OUTPUTS + output) * inputs;
             const int panel = output / LANES, word = output % LANES * 2, half = panel / 2;
             const int byte = word / 8 * 16 + panel % 2 * 8 + word % 8;  // where `join_bytes` looks for it
-            uint8_t *unit = units + first / 2 * UNIT_BYTES + byte;
-            for (long input = first, end = MIN(inputs, first + 2 * SLAB_PAIRS); input < end; input += 2, unit += UNIT_BYTES) {
+            uint8_t *unit = units + first / 2 * step + byte;
+            for (long input = first, end = MIN(inputs, first + 2 * SHORT_SLAB_PAIRS); input < end; input += 2, unit += step) {
                 UNROLL for (int i = 0; i < 2; i++) {
                     const int value = row[input + i], index = indices[value >> 8];
-                    unit[half * sizeof(vi) + i] = value;
-                    if (index < TABLE_SIZE) unit[2 * sizeof(vi) + i] |= index << 4 * half;
+                    unit[half * part + i] = value;
+                    if (index < TABLE_SIZE) unit[2 * part + i] |= index << 4 * half;
                     else *patch++ = (Patch){input / 2 * UNIT_WEIGHTS + 2 * output + i, value >> 8};
                 }
             }
@@ -75,8 +76,9 @@ EXPORT long md_plan_slabs(Team *team, const uint16_t *weight, int outputs, int i
 
 // `units` starts as zeros.
 EXPORT void md_pack_slabs(Team *team, const uint16_t *weight, int outputs, int inputs, SlabGroup *groups, uint8_t *units,
-                          Patch *patches) {
-    Packing job = {weight, inputs, groups, units, patches};
+                          Patch *patches, int small_l1) {
+    const long count = (long)outputs * inputs / UNIT_WEIGHTS;
+    Packing job = {weight, inputs, groups, units, patches, unit_step(small_l1), part_step(small_l1, count)};
     team_run(team, outputs / GROUP_OUTPUTS, pack_group, &job);
 }
 

@@ -136,3 +136,4 @@ EXPORT void md_team_close(Team *team) {
 }
 
 EXPORT int md_lanes(void) { return LANES; }
+EXPORT long md_l1_bytes(void) { return sysconf(_SC_LEVEL1_DCACHE_SIZE); }
