@@ -5,7 +5,6 @@ from typing import Any
 
 import aiohttp
 import grpc
-from tritonclient.grpc import service_pb2_grpc
 from typing_extensions import Self, Unpack
 
 from minedraft_client import _wire
@@ -117,9 +116,7 @@ class AsyncClient:
             )
         elif self._connection is None:
             self._connection = grpc.aio.insecure_channel(endpoint.address, _wire.CHANNEL_OPTIONS)
-        call = service_pb2_grpc.GRPCInferenceServiceStub(self._connection).ModelStreamInfer(
-            iter([_wire.grpc_request(inputs)]), timeout=timeout, metadata=tuple(self._headers.items())
-        )
+        call = _wire.grpc_call(self._connection, inputs, self._headers, timeout)
         try:
             async for response in call:
                 yield _wire.grpc_chunk(response)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2_grpc
 from typing_extensions import Self, Unpack
 
 from minedraft_client import _wire
@@ -112,10 +111,7 @@ class Client:
         if self._channel is None:
             exchange = _HttpExchange(self._endpoint, timeout)
             return Stream(exchange.chunks(inputs, self._headers), exchange.interrupt, self._endpoint)
-        # A gRPC stream for each request, since Triton cancels only whole streams.
-        call = service_pb2_grpc.GRPCInferenceServiceStub(self._channel).ModelStreamInfer(
-            iter([_wire.grpc_request(inputs)]), timeout=timeout, metadata=list(self._headers.items())
-        )
+        call = _wire.grpc_call(self._channel, inputs, self._headers, timeout)
         return Stream(self._grpc_chunks(call), call.cancel, self._endpoint)
 
     def close(self) -> None:

@@ -93,7 +93,21 @@ def inputs_for(prompt: Prompt, parameters: Parameters) -> dict[str, Any]:
     return inputs
 
 
-def grpc_request(inputs: dict[str, Any]) -> Any:
+def grpc_call(channel: Any, inputs: dict[str, Any], headers: Mapping[str, str], timeout: float | None) -> Any:
+    """A gRPC stream for each request, since Triton cancels only whole streams.
+
+    The request goes with the call's opening. If it were written afterwards and the server had already refused
+    the call, grpc.aio would report the failed write in place of the server's reason.
+    """
+    method = channel.unary_stream(
+        "/inference.GRPCInferenceService/ModelStreamInfer",
+        request_serializer=service_pb2.ModelInferRequest.SerializeToString,
+        response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
+    )
+    return method(_grpc_request(inputs), timeout=timeout, metadata=tuple(headers.items()))
+
+
+def _grpc_request(inputs: dict[str, Any]) -> Any:
     request = service_pb2.ModelInferRequest(model_name=MODEL)
     for name, value in inputs.items():
         if name.startswith(_OWN_PREFIX):

@@ -1,5 +1,6 @@
 """`minedraft serve` under faults, overload, strangers and signals."""
 
+import asyncio
 import contextlib
 import ctypes
 import json
@@ -24,7 +25,14 @@ from minedraft.cli.main import build_parser
 from minedraft.engine import metrics as names
 from minedraft.errors import MineDraftError
 from minedraft.machine import is_alive
-from minedraft_client import AuthenticationError, Client, Completion, DeadlineExceededError, UnavailableError
+from minedraft_client import (
+    AsyncClient,
+    AuthenticationError,
+    Client,
+    Completion,
+    DeadlineExceededError,
+    UnavailableError,
+)
 from support.commands import Serve, eventually
 from support.servers import gateway_for, infer_inputs
 
@@ -154,6 +162,18 @@ def test_the_key_guards_inference_and_no_probe(operated):
     )
     open_routes = (f"{operated.http}/v2/health/ready", operated.metrics, operated.openai.replace("/v1", "/health"))
     assert [status(url) for url in open_routes] == [200] * 3 and healthy(operated)
+
+
+def test_a_refusal_keeps_its_cause_however_soon_it_comes(operated):
+    """It races the request itself, which loses about one time in six."""
+
+    async def ask_often():
+        async with AsyncClient(operated.grpc) as client:
+            for _ in range(300):
+                with pytest.raises(AuthenticationError):
+                    await client.check_health()
+
+    asyncio.run(ask_often())
 
 
 def test_even_a_client_with_the_key_cannot_manage_the_server_or_call_a_worker(operated):
