@@ -12,6 +12,7 @@ import msgspec
 
 from minedraft.engine import limits
 from minedraft.engine.admission import Admission, Place
+from minedraft.engine.backlog import Backlog
 from minedraft.engine.chat import render_chat
 from minedraft.engine.metrics import Metrics
 from minedraft.engine.parameters import SamplingParameters, parse_parameters
@@ -109,11 +110,15 @@ class Reception:
         if stream and not exclude:
             raise InvalidRequestError("exclude_input_in_output cannot be false when stream is true")
 
+        backlog = Backlog()
+
         def deliver(request: Request, output: Output) -> None:
             if output.error:
                 self._outbox.fail(visit.channel, output.error)
-            else:
-                self._outbox.post(visit.channel, partial(build, request, output), final=output.final)
+            elif output.final:
+                self._outbox.post(visit.channel, partial(build, request, output), final=True)
+            elif backlog.add(output):
+                self._outbox.post(visit.channel, lambda: build(request, backlog.take(request)), final=False)
 
         deployed.intake.check(source, prompt, parameters)
         self.admission.queue(visit.place, len(prompt) * parameters.n)  # before each choice gets its copy
