@@ -1,9 +1,10 @@
 """The `oneshot` model: `orchestrator` for clients that cannot call a decoupled model."""
 
+import contextlib
 import json
 import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -43,20 +44,44 @@ class OneshotModel:
         ticket = secrets.token_hex(16)
         try:
             answer: dict[str, Any] = {}
-            responses = _call(arrays, sorted({*outputs, "text_output"}), "minedraft_ticket", ticket, **passed_on)
-            for index, response in enumerate(responses):
-                if failure := _failure(response, ticket):
-                    self._outbox.post(channel, partial(forwarded_error, failure), final=True)
-                    return
-                if index == 0:  # the acknowledgement: from here on the request can be cancelled
-                    channel.on_cancel = partial(_cancel, ticket)
-                    self._outbox.watch(channel)
-                else:
-                    answer.update({tensor.name(): tensor.as_numpy().copy() for tensor in response.output_tensors()})
+            wanted = sorted({*outputs, "text_output"})
+            with self._call(arrays, wanted, "minedraft_ticket", ticket, **passed_on) as responses:
+                for index, response in enumerate(responses):
+                    if failure := _failure(response, ticket):
+                        self._outbox.post(channel, partial(forwarded_error, failure), final=True)
+                        return
+                    if index == 0:  # the acknowledgement: from here on the request can be cancelled
+                        channel.on_cancel = partial(self._cancel, ticket)
+                        self._outbox.watch(channel)
+                    else:
+                        answer |= {tensor.name(): tensor.as_numpy().copy() for tensor in response.output_tensors()}
             tensors = [pb_utils.Tensor(name, array) for name, array in answer.items() if name in outputs]
             self._outbox.post(channel, partial(pb_utils.InferenceResponse, tensors), final=True)
         except Exception as error:
             self._outbox.fail(channel, error)
+
+    def _cancel(self, ticket: str) -> None:
+        # Servers before 25.04 cannot cancel a BLS call.
+        with self._call({"stream": np.array([False])}, ["text_output"], "minedraft_cancel", ticket) as responses:
+            list(responses)
+
+    @contextlib.contextmanager
+    def _call(
+        self, arrays: dict[str, Any], outputs: list[str], parameter: str, ticket: str, **options: Any
+    ) -> Iterator[Any]:
+        responses = pb_utils.InferenceRequest(
+            model_name="orchestrator",
+            inputs=[pb_utils.Tensor(name, array) for name, array in arrays.items()],
+            requested_output_names=outputs,
+            parameters={parameter: ticket},
+            **options,
+        ).exec(decoupled=True)
+        try:
+            yield responses
+        finally:
+            # The stub's housekeeping thread drops its reference to finished responses without the GIL.
+            # If that is the last one, 2.51 frees their arrays there and corrupts the heap.
+            self._outbox.hold(responses)
 
 
 def _failure(response: Any, ticket: str) -> str | None:
@@ -76,18 +101,3 @@ def _copy_inputs(request: Any, inputs: Inputs) -> dict[str, Any]:
     if arrays.pop("max_tokens", None) is not None:
         given["max_tokens"] = inputs.one("max_tokens")
     return arrays | {"sampling_parameters": strings([json.dumps(given)])}
-
-
-def _call(arrays: dict[str, Any], outputs: list[str], parameter: str, ticket: str, **options: Any) -> Any:
-    return pb_utils.InferenceRequest(
-        model_name="orchestrator",
-        inputs=[pb_utils.Tensor(name, array) for name, array in arrays.items()],
-        requested_output_names=outputs,
-        parameters={parameter: ticket},
-        **options,
-    ).exec(decoupled=True)
-
-
-def _cancel(ticket: str) -> None:
-    # Servers before 25.04 cannot cancel a BLS call.
-    list(_call({"stream": np.array([False])}, ["text_output"], "minedraft_cancel", ticket))

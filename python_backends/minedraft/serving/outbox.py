@@ -37,6 +37,7 @@ class Outbox:
     def __init__(self) -> None:
         self._actions: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._watched: dict[Channel, None] = {}  # the next to be polled is first
+        self._held: list[object] = []
         self._thread = threading.Thread(target=self._run, name="minedraft-outbox", daemon=True)
         self._thread.start()
 
@@ -46,6 +47,10 @@ class Outbox:
     def post(self, channel: Channel, build: Callable[[], Any], *, final: bool) -> None:
         """`build` makes the response, on the outbox's thread."""
         self._actions.put(lambda: self._send(channel, build, final))
+
+    def hold(self, value: object) -> None:
+        """Keeps `value` until the stub's housekeeping thread has done all that it was given so far."""
+        self._actions.put(lambda: self._held.append(value))
 
     def fail(self, channel: Channel, error: Exception) -> None:
         self.post(channel, lambda: channel.failure(error), final=True)
@@ -58,7 +63,7 @@ class Outbox:
         next_poll = 0.0
         while True:
             try:
-                if time.monotonic() >= next_poll:
+                if self._watched and time.monotonic() >= next_poll:
                     next_poll = time.monotonic() + _POLL_SECONDS
                     self._poll()
                 if (action := self._actions.get(timeout=_POLL_SECONDS if self._watched else None)) is None:
@@ -72,7 +77,11 @@ class Outbox:
     def _poll(self) -> None:
         for channel in list(islice(self._watched, _MOST_POLLED)):
             del self._watched[channel]
-            if channel.sender is not None and not channel.sender.is_cancelled():
+            if channel.sender is None:
+                continue
+            cancelled = channel.sender.is_cancelled()
+            self._held.clear()  # the housekeeping thread carried that question, and it works in order
+            if not cancelled:
                 self._watched[channel] = None
             elif channel.on_cancel:
                 channel.on_cancel()
