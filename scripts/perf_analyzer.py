@@ -24,8 +24,10 @@ from minedraft.errors import MineDraftError
 from minedraft.launch.installation import find_installation
 from minedraft.prompt_files import read_prompts
 
-# The last client wheel to carry a binary that runs on glibc before 2.38.
-OLD_CLIENT = "tritonclient==2.51.0"
+# Client wheels up to 2.51 carry a binary that runs on glibc before 2.38. From 2.49 it exports uninitialised memory for
+# the outputs that a response leaves out, and stops writing where that happens to be a NaN.
+OLD_VERSION = "2.48.0"
+OLD_CLIENT = f"tritonclient=={OLD_VERSION}"
 # What that binary needs, and the names under which nvidia-pytriton has them.
 LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}
 
@@ -44,7 +46,7 @@ def find_binary() -> tuple[str, dict[str, str]]:
     if (installed := shutil.which("perf_analyzer")) and runs(installed, environment):
         return installed, environment
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minedraft" / "perf_analyzer"
-    binary = folder / "perf_analyzer"
+    binary = folder / f"perf_analyzer-{OLD_VERSION}"
     if not binary.exists():
         fetch(binary)
     bundled = find_installation().binary.parents[3] / "nvidia_pytriton.libs"
@@ -126,7 +128,14 @@ def measure(model: str, arguments: argparse.Namespace, scratch: Path) -> dict[st
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if result.returncode or not export.exists():
         raise MineDraftError(f"perf_analyzer failed on {model}: {(result.stderr or result.stdout).strip()[-600:]}")
-    return figures(model, json.loads(export.read_text(errors="replace"), strict=False), arguments.output_tokens)
+    try:
+        profile = json.loads(export.read_text(errors="replace"), strict=False)
+    except json.JSONDecodeError:
+        raise MineDraftError(
+            f"{binary} left its export for {model} unfinished, as 2.49 to 2.51 do now and then. "
+            f"Run this again, or take that binary off PATH to use {OLD_VERSION}."
+        ) from None
+    return figures(model, profile, arguments.output_tokens)
 
 
 def figures(model: str, export: dict[str, Any], output_tokens: int) -> dict[str, Any]:
