@@ -106,7 +106,7 @@ static void run_f32(const void *job, int group, int thread) { run_group(job, gro
 static void run_f16(const void *job, int group, int thread) { run_group(job, group, F16); }
 static void run_int8(const void *job, int group, int thread) { run_group(job, group, INT8); }
 
-#if HAS_BF16_DOT
+#if HAS_SLABS
 #define stage_bf16 stage_for_slabs
 #define run_bf16 run_slabs
 #else
@@ -119,7 +119,7 @@ void md_linear(Team *team, const Linear *linear, const float *x, int rows, float
     float row_scale[BLOCK_ROWS];
     Job job = {.linear = linear, .accumulate = accumulate, .pairs = CEIL_DIV(linear->inputs, 2), .row_scale = row_scale};
     job.stride = ROUND_UP(8 * job.pairs, 128) + 64;  // an odd number of lines, so rows use different cache sets
-    job.staged = team_scratch(team, LINEAR_SCRATCH, BLOCK_ROWS * MAX(job.stride, 4 * ROUND_UP(job.pairs, LONG_SLAB_PAIRS)));
+    job.staged = team_scratch(team, LINEAR_SCRATCH, BLOCK_ROWS * MAX(job.stride, 4 * PAIR_WORDS * ROUND_UP(job.pairs, LONG_SLAB_PAIRS)));
     for (long i = 0, blocks = CEIL_DIV(rows, BLOCK_ROWS); i < blocks; i++) {
         long first = i * rows / blocks;
         job.rows = (i + 1) * rows / blocks - first;

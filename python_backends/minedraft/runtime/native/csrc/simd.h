@@ -28,6 +28,8 @@
 #define HAS_BF16_DOT 1
 #endif
 
+#define HAS_SLABS (LANES == 16)
+
 #define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(1), may_alias))
 typedef float vf VECTOR(4 * LANES);
 typedef int32_t vi VECTOR(4 * LANES);
@@ -67,9 +69,15 @@ INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm25
 INLINE vi load_int8_pairs(const void *p) { return (vi)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
 #ifdef ISA_AVX512F
 INLINE vi dot_int16(vi a, vi b, vi sum) { return sum + (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+// Left to choose which operand is overwritten, GCC moves and spills the sums of a full tile.
+INLINE vf fmadd_in_place(vf a, vf b, vf sum) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
 #else
 INLINE vi dot_int16(vi a, vi b, vi sum) { return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
 INLINE vf dot_bf16(vi a, vi b, vf sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#endif
 INLINE vi load_table(const void *p) { return (vi)_mm512_broadcast_i32x4(_mm_loadu_si128(p)); }
 INLINE vi look_up(vi table, vi indices) { return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices); }
 INLINE vi join_bytes(vi low, vi high, int last) {
@@ -80,7 +88,6 @@ INLINE vi in_register(vi value) {
     __asm__("" : "+v"(value));
     return value;
 }
-#endif
 
 #else
 

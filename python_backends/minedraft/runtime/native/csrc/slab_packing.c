@@ -1,7 +1,7 @@
 // Writes the format of slabs.h. `weight` is [outputs][inputs], padded to whole groups and pairs.
 #include "slabs.h"
 
-#if HAS_BF16_DOT
+#if HAS_SLABS
 
 #define GROUP_OUTPUTS (GROUP * LANES)
 
@@ -78,7 +78,7 @@ EXPORT long md_plan_slabs(Team *team, const uint16_t *weight, int outputs, int i
 EXPORT void md_pack_slabs(Team *team, const uint16_t *weight, int outputs, int inputs, SlabGroup *groups, uint8_t *units,
                           Patch *patches, int small_l1) {
     const long count = (long)outputs * inputs / UNIT_WEIGHTS;
-    Packing job = {weight, inputs, groups, units, patches, unit_step(small_l1), part_step(small_l1, count)};
+    Packing job = {weight, inputs, groups, units, patches, unit_step(in_streams(small_l1)), part_step(in_streams(small_l1), count)};
     team_run(team, outputs / GROUP_OUTPUTS, pack_group, &job);
 }
 
