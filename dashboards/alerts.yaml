@@ -11,7 +11,7 @@ groups:
         expr: increase(minedraft:heartbeats_total[2m]) == 0
         for: 1m
         labels: {severity: critical}
-        annotations: {summary: "The orchestrator of {{ $labels.instance }} is dead or frozen"}
+        annotations: {summary: "The orchestrator of {{ $labels.instance }} is dead or hung"}
       - alert: MineDraftErrors
         expr: increase(minedraft:request_errors_total[10m]) > 0
         labels: {severity: warning}
@@ -19,7 +19,7 @@ groups:
       - alert: MineDraftWorkerReloads
         expr: increase(minedraft:worker_reloads_total[30m]) > 1.5
         labels: {severity: warning}
-        annotations: {summary: "The {{ $labels.worker }} of {{ $labels.instance }} keeps being lost"}
+        annotations: {summary: "The {{ $labels.worker }} of {{ $labels.instance }} is being reloaded repeatedly"}
       - alert: MineDraftWithoutDrafter
         expr: minedraft:drafter_down == 1
         for: 10m
@@ -29,9 +29,9 @@ groups:
         expr: rate(minedraft:requests_rejected_total{reason="queue_full"}[5m]) > 0
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "{{ $labels.instance }} turns requests away"}
+        annotations: {summary: "{{ $labels.instance }} rejects requests: its queue is full"}
       - alert: MineDraftTimeouts
         expr: rate(minedraft:request_timeouts_total[5m]) > 0
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "Requests on {{ $labels.instance }} pass their deadlines"}
+        annotations: {summary: "Requests on {{ $labels.instance }} are timing out"}

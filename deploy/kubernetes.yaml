@@ -1,4 +1,4 @@
-# Each replica is a whole deployment, with one GPU for the verifier and one for the drafter.
+# Each replica is a complete server, with one GPU for the verifier and one for the drafter.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,13 +8,13 @@ spec:
   selector:
     matchLabels: {app: minedraft}
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # a surge would need GPUs to spare
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # a surge pod would need spare GPUs
   template:
     metadata:
       labels: {app: minedraft}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8002"}
     spec:
-      terminationGracePeriodSeconds: 300  # above --shutdown-timeout
+      terminationGracePeriodSeconds: 300  # must exceed --shutdown-timeout
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
@@ -22,7 +22,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: minedraft
-          image: minedraft:0.1.0  # as you pushed it
+          image: minedraft:0.1.0  # change this to the name that you pushed
           args: [--max-num-seqs, "64", --openai-port, "9000", --shutdown-timeout, "270"]
           env:
             - name: MINEDRAFT_API_KEY  # kubectl create secret generic minedraft --from-literal api-key=...
@@ -43,19 +43,19 @@ spec:
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: scratch, mountPath: /tmp}
-          startupProbe:  # up to 20 minutes for weights, kernels and graphs
+          startupProbe:  # up to 20 minutes to load weights, compile kernels and capture CUDA graphs
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 5
             failureThreshold: 240
           readinessProbe:
             exec: {command: [minedraft, health]}
             timeoutSeconds: 10
-          livenessProbe:  # serve reloads a lost worker, and exits if that cannot help
+          livenessProbe:  # serve reloads a lost worker, and exits if the verifier cannot be recovered
             httpGet: {path: /v2/health/live, port: http}
             timeoutSeconds: 6
             failureThreshold: 6
           lifecycle:
-            preStop:  # for the Service to let go, before SIGTERM stops admission
+            preStop:  # lets the Service drop this pod before SIGTERM makes it reject requests
               exec: {command: [sleep, "5"]}
       volumes:
         - name: shared-memory  # every call between the models passes through it

@@ -49,13 +49,13 @@ Write a news article about {topic} in {place}.""".splitlines()
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("count", type=int)
-    chance = random.Random(0)
+    parser.add_argument("count", type=int, help="the number of prompts")
+    rng = random.Random(0)
     words = {name: [word.strip() for word in text.split(";")] for name, text in _WORDS.items()}
     for _ in range(parser.parse_args().count):
-        values = {name: chance.choice(own) for name, own in {**words, "topic2": words["topic"]}.items()}
-        numbers = {"small": chance.randint(2, 7), "number": chance.randint(8, 40), "large": chance.randint(300, 900)}
-        print(json.dumps({"prompt": chance.choice(_TEMPLATES).format(**values, **numbers)}))
+        values = {name: rng.choice(options) for name, options in {**words, "topic2": words["topic"]}.items()}
+        numbers = {"small": rng.randint(2, 7), "number": rng.randint(8, 40), "large": rng.randint(300, 900)}
+        print(json.dumps({"prompt": rng.choice(_TEMPLATES).format(**values, **numbers)}))
 
 
 if __name__ == "__main__":

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 import aiohttp
 import psutil
 
-from minedraft.engine import metrics as names
+from minedraft.engine.metrics import definitions as names
 from minedraft_client import AsyncClient, Completion
 from support import models
-from support.commands import Serve, eventually
+from support.commands import Serve
 from support.oracle import Oracle
+from support.servers import eventually
 
 MAX_NUM_SEQS = 8
 # The pool holds one full context, so sequences are preempted all the time.
@@ -25,9 +26,9 @@ FLAGS = (
     *("--dtype", "float32", "--mode", "parallel", "-k", 3, "--openai-port", 0, "--served-model-name", "tiny"),
     *("--max-num-seqs", MAX_NUM_SEQS, "--max-model-len", 512, "--num-kv-blocks", 32, "--max-queued-requests", 160),
 )
-WAYS = {"grpc": 6, "http": 3, "oneshot": 2, "openai": 3, "stalled": 1, "cancelled": 2, "disconnected": 2, "invalid": 1}
-_PATIENCE_SECONDS = 120
-_WARM_UP = 0.25  # of the requests
+# The kinds of request and their relative frequencies. Each is a method of `Soak`.
+KINDS = {"grpc": 6, "http": 3, "oneshot": 2, "openai": 3, "stalled": 1, "cancelled": 2, "disconnected": 2, "invalid": 1}
+_TIMEOUT_SECONDS = 120
 
 
 @dataclass
@@ -38,19 +39,19 @@ class Case:
 
 
 def make_cases(client, oracle, count):
-    """Each reference is the server's answer with nothing else running, checked against transformers."""
-    chance, cases = random.Random(0), []
-    shared = chance.choices(range(4, models.VOCAB_SIZE), k=48)
+    """Makes `count` requests. Each reference is the idle server's answer, checked against transformers."""
+    rng, cases = random.Random(0), []
+    shared = rng.choices(range(4, models.VOCAB_SIZE), k=48)
     for seed in range(count):
-        own = chance.choices(range(4, models.VOCAB_SIZE), k=chance.choice([1, 8, 30, 60, 150]))
-        prompt = shared * chance.randrange(2) + own
-        sampling = chance.choice(
+        suffix = rng.choices(range(4, models.VOCAB_SIZE), k=rng.choice([1, 8, 30, 60, 150]))
+        prompt = shared * rng.randrange(2) + suffix
+        sampling = rng.choice(
             [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}, {"temperature": 1.2, "repetition_penalty": 1.3}]
         ) | {"seed": seed}
-        extra = chance.choice([{}, {}, {}, {"n": 2}, {"logprobs": 2}, {"stop": ["a", "th"]}])
+        extra = rng.choice([{}, {}, {}, {"n": 2}, {"logprobs": 2}, {"stop": ["a", "th"]}])
         if constrained := seed % 10 == 0:
             extra = {"structured_outputs": {"regex": "[a-m]{3,9}-[0-9]{2}"}}
-        parameters = sampling | extra | {"max_tokens": chance.choice([1, 6, 12, 24, 40])}
+        parameters = sampling | extra | {"max_tokens": rng.choice([1, 6, 12, 24, 40])}
         cases.append(Case(prompt, parameters, client.generate(prompt, **parameters)))
         for index, choice in enumerate([] if constrained else cases[-1].reference.choices):
             oracle.check(prompt, choice.token_ids, index, **sampling)
@@ -59,12 +60,12 @@ def make_cases(client, oracle, count):
 
 class Soak:
     def __init__(self, served, cases):
-        self.served, self.cases, self.ways = served, cases, Counter()
-        self.marks = []  # bytes resident and in /dev/shm: after the warm-up, then after each further quarter
+        self.served, self.cases, self.kinds = served, cases, Counter()
+        self.memory = []  # (resident bytes, /dev/shm bytes) after each quarter of the requests; the first is warm-up
 
     async def run(self, count):
-        chance, served = random.Random(1), self.served
-        plan = enumerate(chance.choices(list(WAYS), list(WAYS.values()), k=count), 1)
+        rng, served = random.Random(1), self.served
+        plan = enumerate(rng.choices(list(KINDS), list(KINDS.values()), k=count), 1)
         connector = aiohttp.TCPConnector(limit=0)
         async with (
             AsyncClient(served.grpc, api_key=served.api_key) as self.grpc_client,
@@ -73,18 +74,18 @@ class Soak:
         ):
 
             async def user():
-                for number, way in plan:
-                    await asyncio.wait_for(getattr(self, way)(chance.choice(self.cases)), _PATIENCE_SECONDS)
-                    self.ways[way] += 1
-                    if number % round(count * _WARM_UP) == 0:
-                        self.mark()
+                for number, kind in plan:
+                    await asyncio.wait_for(getattr(self, kind)(rng.choice(self.cases)), _TIMEOUT_SECONDS)
+                    self.kinds[kind] += 1
+                    if number % round(count / 4) == 0:
+                        self.sample_memory()
 
             await asyncio.gather(*(user() for _ in range(10 * MAX_NUM_SEQS)))
 
-    def mark(self):
-        processes = [psutil.Process(self.served.process.pid), *self.served.family()]
+    def sample_memory(self):
+        processes = [psutil.Process(self.served.process.pid), *self.served.descendants()]
         resident = sum(process.memory_info().rss for process in processes)
-        self.marks.append((resident, sum(region.stat().st_size for region in self.served.regions())))
+        self.memory.append((resident, sum(region.stat().st_size for region in self.served.regions())))
 
     async def grpc(self, case):
         assert (await self.grpc_client.generate(case.prompt, **case.parameters)).choices == case.reference.choices
@@ -136,34 +137,34 @@ class Soak:
 
 
 def soak(served, oracle, count):
-    """Raises at the first thing that is wrong. Returns the figures."""
+    """Sends `count` requests and returns a summary. Raises at the first wrong answer or leak."""
     with served.client() as client:
         run = Soak(served, make_cases(client, oracle, min(400, count // 10)))
     before, started = served.scrape(), time.monotonic()
     asyncio.run(run.run(count))
     seconds = time.monotonic() - started
     busy = (names.RUNNING, names.WAITING, names.BLOCKS_USED)
-    time.sleep(0.5)  # metrics are a moment late
+    time.sleep(0.5)  # metrics are published four times a second
     eventually(lambda: not any(map(served.scrape().get, busy)))
     after = served.scrape()
 
-    def gained(family, label=None):
+    def increase(family, label=None):
         return round(after.get(family, label) - before.get(family, label))
 
-    assert sum(run.ways.values()) == count and run.ways.keys() == WAYS.keys()
-    assert gained(names.PREEMPTIONS) and gained(names.FINISHED, "abort") and gained(names.ACCEPTED)
-    assert not (gained(names.ERRORS) or gained(names.TIMEOUTS) or gained(names.RELOADS))
-    (resident, shared), (last_resident, last_shared) = run.marks[0], run.marks[-1]
-    assert last_resident < 1.03 * resident and last_shared <= shared + (2 << 20), run.marks
+    assert sum(run.kinds.values()) == count and run.kinds.keys() == KINDS.keys()
+    assert increase(names.PREEMPTIONS) and increase(names.FINISHED, "abort") and increase(names.ACCEPTED)
+    assert not (increase(names.ERRORS) or increase(names.TIMEOUTS) or increase(names.RELOADS))
+    (resident, shared), (last_resident, last_shared) = run.memory[0], run.memory[-1]
+    assert last_resident < 1.03 * resident and last_shared <= shared + (2 << 20), run.memory
     return {
         "seconds": round(seconds),
-        "requests": dict(run.ways),
-        "output tokens": gained(names.GENERATION_TOKENS),
-        "preemptions": gained(names.PREEMPTIONS),
-        "aborted choices": gained(names.FINISHED, "abort"),
+        "requests": dict(run.kinds),
+        "output tokens": increase(names.GENERATION_TOKENS),
+        "preemptions": increase(names.PREEMPTIONS),
+        "aborted choices": increase(names.FINISHED, "abort"),
         "blocks in use at the end": after.get(names.BLOCKS_USED),
-        "resident MB, by quarter": [round(each / 1e6) for each, _ in run.marks],
-        "/dev/shm MB, by quarter": [round(each / 1e6, 1) for _, each in run.marks],
+        "resident MB, by quarter": [round(each / 1e6) for each, _ in run.memory],
+        "/dev/shm MB, by quarter": [round(each / 1e6, 1) for _, each in run.memory],
     }
 
 

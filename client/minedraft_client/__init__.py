@@ -9,7 +9,16 @@ from minedraft_client._errors import (
     UnavailableError,
 )
 from minedraft_client._sync import Client, Stream
-from minedraft_client._types import Choice, Completion, Message, Parameters, Prompt, ServerInfo, TokenLogprob
+from minedraft_client._types import (
+    Choice,
+    Completion,
+    Message,
+    Parameters,
+    Prompt,
+    ServerInfo,
+    Tokenization,
+    TokenLogprob,
+)
 
 __all__ = [
     "AsyncClient",
@@ -27,5 +36,6 @@ __all__ = [
     "ServerInfo",
     "Stream",
     "TokenLogprob",
+    "Tokenization",
     "UnavailableError",
 ]

@@ -1,3 +1,5 @@
+"""The client's exceptions."""
+
 import re
 
 
@@ -6,11 +8,11 @@ class ClientError(Exception):
 
 
 class InvalidRequestError(ClientError, ValueError):
-    """The request is at fault; the message names the field."""
+    """The request is invalid. The message names the field."""
 
 
 class AuthenticationError(ClientError):
-    """The server wants another `api_key`."""
+    """The `api_key` is missing or wrong."""
 
 
 class UnavailableError(ClientError):
@@ -25,7 +27,7 @@ class DeadlineExceededError(ClientError, TimeoutError):
 
 
 def from_message(message: str, default: type[ClientError] = ClientError) -> ClientError:
-    """The server starts its messages with their code, since a gRPC stream carries none."""
+    """Builds the exception for a server's error message. It starts with a code, as gRPC streams carry only text."""
     kinds: dict[str, type[ClientError]] = {
         "INVALID_ARG: ": InvalidRequestError,
         "UNAVAILABLE: ": UnavailableError,
@@ -34,6 +36,6 @@ def from_message(message: str, default: type[ClientError] = ClientError) -> Clie
     for code, kind in kinds.items():
         if message.startswith(code):
             return kind(message.removeprefix(code))
-    if re.search(r"(API|protocol) is restricted", message):  # Triton's words
+    if re.search(r"(API|protocol) is restricted", message):  # Triton's message for a bad key
         return AuthenticationError("the API key is missing or wrong")
     return default(message)

@@ -1,3 +1,5 @@
+"""The blocking client."""
+
 import contextlib
 import http.client
 import json
@@ -11,46 +13,46 @@ from typing_extensions import Self, Unpack
 
 from minedraft_client import _wire
 from minedraft_client._errors import ClientError, DeadlineExceededError
-from minedraft_client._types import Completion, Message, Parameters, Prompt, ServerInfo
+from minedraft_client._types import Completion, Message, Parameters, Prompt, ServerInfo, Tokenization
 
 Chunks = Generator[Completion, None, None]
 
 
 class Stream:
-    """Chunks of an answer. Leaving its `with` block cancels whatever is left."""
+    """Iterates over a completion's chunks. Leaving its `with` block cancels the request, if it is unfinished."""
 
     def __init__(self, chunks: Chunks, interrupt: Callable[[], object], endpoint: _wire.Endpoint) -> None:
         self._chunks = chunks
         self._interrupt = interrupt
         self._endpoint = endpoint
-        self._over = False
+        self._done = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Completion:
-        if self._over:
+        if self._done:
             raise StopIteration
         try:
             chunk = next(self._chunks, None)
             if chunk is None:
-                raise _wire.cut_off(self._endpoint)
+                raise _wire.truncated(self._endpoint)
         except ClientError:
-            if self._over:  # cancelled from another thread
+            if self._done:  # cancelled from another thread
                 raise StopIteration from None
             self.cancel()
             raise
         if chunk.finished:
-            self._over = True
-            # Read to the end: older servers are fragile when a finished stream is cancelled.
+            self._done = True
+            # Read to the end of the stream: older Triton releases may fail if a finished stream is cancelled.
             with contextlib.suppress(ClientError):
                 next(self._chunks, None)
         return chunk
 
     def cancel(self) -> None:
         """Stops the generation and ends the iteration. Any thread may call it."""
-        if not self._over:
-            self._over = True
+        if not self._done:
+            self._done = True
             self._interrupt()
 
     def __enter__(self) -> Self:
@@ -61,9 +63,10 @@ class Stream:
 
 
 class Client:
-    """`url` is grpc://HOST:PORT or http://HOST:PORT (grpcs and https for TLS). Threads may share a client.
+    """A client of a MineDraft server. Threads may share it.
 
-    `timeout` is the seconds that a whole request may take; each call can set its own.
+    `url` is grpc://HOST:PORT or http://HOST:PORT, or grpcs:// or https:// for TLS. `timeout` is the time limit of a
+    whole request in seconds, which each call can override. `model_name` is the orchestrator's name in Triton.
     """
 
     def __init__(
@@ -73,8 +76,9 @@ class Client:
         timeout: float | None = None,
         headers: Mapping[str, str] | None = None,
         api_key: str | None = None,
+        model_name: str = _wire.MODEL,
     ) -> None:
-        self._endpoint = endpoint = _wire.Endpoint.parse(url)
+        self._endpoint = endpoint = _wire.Endpoint.parse(url, model_name)
         self._timeout = timeout
         self._headers = _wire.headers_for(self._endpoint, headers, api_key)
         self._channel: Any = None
@@ -84,34 +88,56 @@ class Client:
             self._channel = grpc.insecure_channel(endpoint.address, _wire.CHANNEL_OPTIONS)
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> Completion:
+        """Returns the whole completion of a text, a list of token ids or a list of chat messages."""
         with self.stream(prompt, timeout=timeout, **parameters) as chunks:
             return Completion.join(chunks)
 
     def chat(
         self, messages: Sequence[Message], *, timeout: float | None = None, **parameters: Unpack[Parameters]
     ) -> Completion:
-        """The next turn, through the model's chat template. Unless `max_tokens` is given, it runs to its end."""
+        """Returns the assistant's next turn. Unlike in `generate`, `max_tokens` is unlimited by default."""
         parameters.setdefault("max_tokens", None)
         return self.generate(messages, timeout=timeout, **parameters)
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]) -> Stream:
+        """Like `generate`, but returns the completion in chunks as it is generated."""
         return self._stream(_wire.inputs_for(prompt, parameters), timeout)
 
     def describe(
         self, chat_template_kwargs: Mapping[str, Any] | None = None, *, timeout: float | None = None
     ) -> ServerInfo:
-        return _wire.server_info(next(self._stream(_wire.question("describe", chat_template_kwargs), timeout)).text)
+        """Returns the served model's name and context length, and what its chat template does with these options."""
+        return _wire.server_info(
+            next(self._stream(_wire.control_inputs("describe", chat_template_kwargs), timeout)).text
+        )
+
+    def tokenize(
+        self, prompt: Prompt, *, with_strs: bool = False, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Tokenization:
+        """Returns the tokens that `generate` would make of this prompt. They need not fit in the context."""
+        return _wire.tokenization(self._ask_tokenizer(_wire.tokenize_inputs(prompt, parameters, with_strs), timeout))
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        """Returns the text of these tokens, special ones included."""
+        return str(self._ask_tokenizer(_wire.detokenize_inputs(token_ids), timeout)["text"])
+
+    def tokenizer_info(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """Returns the tokenizer's class, special tokens and chat template, named as in `tokenizer_config.json`."""
+        return self._ask_tokenizer(_wire.control_inputs("tokenizer_info"), timeout)
 
     def check_health(self, *, timeout: float | None = None) -> None:
         """Raises `UnavailableError`, with the reason, unless the server can generate."""
-        next(self._stream(_wire.question("health"), timeout))
+        next(self._stream(_wire.control_inputs("health"), timeout))
+
+    def _ask_tokenizer(self, inputs: dict[str, Any], timeout: float | None) -> dict[str, Any]:
+        return _wire.tokenizer_answer(next(self._stream(inputs, timeout)).text)
 
     def _stream(self, inputs: dict[str, Any], timeout: float | None) -> Stream:
         timeout = self._timeout if timeout is None else timeout
         if self._channel is None:
-            exchange = _HttpExchange(self._endpoint, timeout)
-            return Stream(exchange.chunks(inputs, self._headers), exchange.interrupt, self._endpoint)
-        call = _wire.grpc_call(self._channel, inputs, self._headers, timeout)
+            request = _HttpRequest(self._endpoint, timeout)
+            return Stream(request.chunks(inputs, self._headers), request.interrupt, self._endpoint)
+        call = _wire.grpc_call(self._channel, self._endpoint.model, inputs, self._headers, timeout)
         return Stream(self._grpc_chunks(call), call.cancel, self._endpoint)
 
     def close(self) -> None:
@@ -131,8 +157,8 @@ class Client:
             raise _wire.grpc_error(error, self._endpoint) from None
 
 
-class _HttpExchange:
-    """tritonclient's HTTP client cannot call /generate_stream."""
+class _HttpRequest:
+    """One call to /generate_stream, which tritonclient's HTTP client does not support."""
 
     def __init__(self, endpoint: _wire.Endpoint, timeout: float | None) -> None:
         self._endpoint = endpoint
@@ -142,9 +168,9 @@ class _HttpExchange:
         self._expired = False
 
     def interrupt(self) -> None:
-        if (connected := self._connection.sock) is not None:
+        if (sock := self._connection.sock) is not None:
             with contextlib.suppress(OSError):
-                connected.shutdown(socket.SHUT_RDWR)  # unlike close, this wakes a blocked read
+                sock.shutdown(socket.SHUT_RDWR)  # unlike close, this wakes a blocked read
 
     def chunks(self, inputs: dict[str, Any], headers: dict[str, str]) -> Chunks:
         timer = threading.Timer(self._timeout or 0, self._expire)

@@ -1,11 +1,11 @@
-"""Requests and responses in the orchestrator's tensors, for both protocols."""
+"""Encodes requests and decodes responses as the orchestrator's tensors, for both gRPC and HTTP."""
 
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import grpc
 import numpy as np
@@ -19,16 +19,16 @@ from minedraft_client._errors import (
     UnavailableError,
     from_message,
 )
-from minedraft_client._types import Choice, Completion, Parameters, Prompt, ServerInfo, TokenLogprob
+from minedraft_client._types import Choice, Completion, Parameters, Prompt, ServerInfo, Tokenization, TokenLogprob
 
 MODEL = "orchestrator"
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
-    ("grpc.max_reconnect_backoff_ms", 2000),  # by default a server that is back goes unnoticed for two minutes
+    ("grpc.max_reconnect_backoff_ms", 2000),  # by default, reconnecting may take two minutes
 ]
-_OWN_PREFIX = "minedraft_"
-_SWITCHES = ("finish_reason", "logprobs", "num_input_tokens", "token_ids", "perf_metrics")
+_CONTROL_PREFIX = "minedraft_"
+_RETURN_FLAGS = ("finish_reason", "logprobs", "num_input_tokens", "token_ids", "perf_metrics")
 _OUTPUTS = (
     "text_output",
     "finish_reason",
@@ -42,42 +42,83 @@ _OUTPUTS = (
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A parsed server URL."""
+
     over_grpc: bool
     secure: bool
     address: str
-    path: str  # of the HTTP stream
+    path: str  # of the HTTP generate_stream route
+    model: str
 
     @classmethod
-    def parse(cls, url: str) -> "Endpoint":
+    def parse(cls, url: str, model: str) -> "Endpoint":
         parts = urlsplit(url if "://" in url else f"grpc://{url}")
         if parts.scheme not in ("grpc", "grpcs", "http", "https") or not parts.hostname:
             raise ValueError(f"'{url}' is not a server's URL; write grpc://HOST:PORT or http://HOST:PORT")
-        path = f"{parts.path.rstrip('/')}/v2/models/{MODEL}/generate_stream"
-        return cls(parts.scheme.startswith("grpc"), parts.scheme.endswith("s"), parts.netloc, path)
+        path = f"{parts.path.rstrip('/')}/v2/models/{quote(model, safe='')}/generate_stream"
+        return cls(parts.scheme.startswith("grpc"), parts.scheme.endswith("s"), parts.netloc, path, model)
 
 
 def headers_for(endpoint: Endpoint, headers: Mapping[str, str] | None, api_key: str | None) -> dict[str, str]:
     name = "triton-grpc-protocol-authorization" if endpoint.over_grpc else "authorization"
-    given = {name.lower(): value for name, value in (headers or {}).items()}
-    return {name: f"Bearer {api_key}", **given} if api_key else given
+    extra = {name.lower(): value for name, value in (headers or {}).items()}
+    return {name: f"Bearer {api_key}", **extra} if api_key else extra
 
 
-def question(name: str, chat_template_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """For the orchestrator itself, which answers with text. An earlier release knows only the ping."""
+def control_inputs(name: str, chat_template_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Builds a request such as `describe` or `health`, which the orchestrator answers itself, with text.
+
+    It also sets `minedraft_ping`, the only control parameter that older servers know.
+    """
     parameters = json.dumps({"chat_template_kwargs": chat_template_kwargs}, default=dict)
-    return {"sampling_parameters": parameters, f"{_OWN_PREFIX}ping": True, f"{_OWN_PREFIX}{name}": True}
+    return {"sampling_parameters": parameters, f"{_CONTROL_PREFIX}ping": True, f"{_CONTROL_PREFIX}{name}": True}
+
+
+def tokenize_inputs(prompt: Prompt, parameters: Parameters, with_strs: bool) -> dict[str, Any]:
+    flags = {f"{_CONTROL_PREFIX}token_strs": True} if with_strs else {}
+    return control_inputs("tokenize") | _prompt_inputs(prompt, parameters) | flags
+
+
+def detokenize_inputs(token_ids: Sequence[int]) -> dict[str, Any]:
+    return control_inputs("detokenize") | (_prompt_inputs(token_ids, {}) if len(token_ids) else {})
+
+
+def tokenizer_answer(text: str) -> dict[str, Any]:
+    if not text:
+        raise ClientError("the server is too old to answer for its tokenizer")
+    return dict(json.loads(text))
+
+
+def tokenization(answer: dict[str, Any]) -> Tokenization:
+    """The server names each distinct token once, because parsing a string for every token would hold the GIL."""
+    ids = [id_ for text in answer["token_id_slices"] for id_ in json.loads(text)]
+    names = {int(id_): name for id_, name in answer.get("token_strs", {}).items()}
+    return Tokenization(ids, [names[id_] for id_ in ids] if "token_strs" in answer else None)
 
 
 def server_info(text: str) -> ServerInfo:
-    told = json.loads(text or "{}")
-    return ServerInfo(**{field.name: told[field.name] for field in fields(ServerInfo) if field.name in told})
+    reported = json.loads(text or "{}")
+    return ServerInfo(**{field.name: reported[field.name] for field in fields(ServerInfo) if field.name in reported})
 
 
 def inputs_for(prompt: Prompt, parameters: Parameters) -> dict[str, Any]:
-    """Every request streams: only then can the server notice, over HTTP, that its client has gone."""
-    inputs: dict[str, Any] = {"stream": True, **{f"return_{name}": True for name in _SWITCHES}}
+    """Builds the input tensors of a generation request.
+
+    Every request streams, because over HTTP the server notices a disconnected client only when it writes.
+    """
+    inputs: dict[str, Any] = {"stream": True, **{f"return_{name}": True for name in _RETURN_FLAGS}}
+    scores = parameters.get("prompt_logprobs") is not None
+    if scores or parameters.get("logprobs") is not None:  # on request only: older clients fail on an unknown key
+        inputs[f"{_CONTROL_PREFIX}token_bytes"] = True
+    if scores or parameters.get("return_prompt_tokens"):
+        inputs[f"{_CONTROL_PREFIX}prompt_tokens"] = True
+    return inputs | {f"{_CONTROL_PREFIX}details": True} | _prompt_inputs(prompt, parameters)
+
+
+def _prompt_inputs(prompt: Prompt, parameters: Parameters) -> dict[str, Any]:
+    sent = {name: value for name, value in parameters.items() if name != "return_prompt_tokens"}
     try:
-        inputs["sampling_parameters"] = json.dumps(parameters, default=dict)
+        inputs: dict[str, Any] = {"sampling_parameters": json.dumps(sent, default=dict)}
         if isinstance(prompt, str):
             inputs["text_input"] = prompt.encode().decode()
         elif not len(prompt):
@@ -85,32 +126,34 @@ def inputs_for(prompt: Prompt, parameters: Parameters) -> dict[str, Any]:
         elif isinstance(prompt[0], Mapping):
             inputs["messages"] = json.dumps(list(prompt), default=dict)
         else:
-            inputs["input_ids"] = [operator.index(token) for token in prompt]  # type: ignore[arg-type]
+            inputs["input_ids"] = list(map(operator.index, prompt))  # type: ignore[arg-type]
     except (TypeError, UnicodeEncodeError) as error:
         raise InvalidRequestError(f"the prompt or a parameter cannot be sent: {error}") from None
-    if any(not 0 <= token < 2**31 for token in inputs.get("input_ids", ())):
+    if (ids := inputs.get("input_ids")) and not 0 <= min(ids) <= max(ids) < 2**31:
         raise InvalidRequestError("input_ids has a token id that is out of range")
     return inputs
 
 
-def grpc_call(channel: Any, inputs: dict[str, Any], headers: Mapping[str, str], timeout: float | None) -> Any:
-    """A gRPC stream for each request, since Triton cancels only whole streams.
+def grpc_call(
+    channel: Any, model: str, inputs: dict[str, Any], headers: Mapping[str, str], timeout: float | None
+) -> Any:
+    """Starts a request on a gRPC stream of its own, because Triton can cancel only whole streams.
 
-    The request goes with the call's opening. If it were written afterwards and the server had already refused
-    the call, grpc.aio would report the failed write in place of the server's reason.
+    The request is sent as the call opens. If it were written afterwards and the server had already rejected
+    the call, grpc.aio would report the failed write instead of the server's reason.
     """
     method = channel.unary_stream(
         "/inference.GRPCInferenceService/ModelStreamInfer",
         request_serializer=service_pb2.ModelInferRequest.SerializeToString,
         response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
     )
-    return method(_grpc_request(inputs), timeout=timeout, metadata=tuple(headers.items()))
+    return method(_grpc_request(model, inputs), timeout=timeout, metadata=tuple(headers.items()))
 
 
-def _grpc_request(inputs: dict[str, Any]) -> Any:
-    request = service_pb2.ModelInferRequest(model_name=MODEL)
+def _grpc_request(model: str, inputs: dict[str, Any]) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model)
     for name, value in inputs.items():
-        if name.startswith(_OWN_PREFIX):
+        if name.startswith(_CONTROL_PREFIX):
             request.parameters[name].bool_param = value
             continue
         if isinstance(value, str):
@@ -135,7 +178,7 @@ def grpc_chunk(response: Any) -> Completion:
 
 
 def _values(datatype: str, raw: bytes) -> list[Any]:
-    """Of a string tensor, or of one count. Through `InferResult`, a chunk takes five times as long."""
+    """Decodes a string tensor or a single integer. tritonclient's `InferResult` takes five times as long."""
     if datatype != "BYTES":
         return [int.from_bytes(raw, "little")]
     texts, end = [], 0
@@ -155,6 +198,7 @@ def grpc_error(error: Any, endpoint: Endpoint) -> ClientError:
 
 
 def http_chunk(line: bytes) -> Completion | None:
+    """Decodes one line of a server-sent event stream. Returns None for a line without data."""
     if not line.startswith(b"data:"):
         return None
     event = json.loads(line[5:])
@@ -178,28 +222,43 @@ def unreachable(endpoint: Endpoint, cause: object) -> UnavailableError:
     )
 
 
-def cut_off(endpoint: Endpoint) -> UnavailableError:
+def truncated(endpoint: Endpoint) -> UnavailableError:
     return unreachable(endpoint, "the stream ended before the answer did")
 
 
 def _chunk(outputs: dict[str, list[Any]]) -> Completion:
-    if "token_ids" not in outputs:  # the answer to a `question`
+    if "token_ids" not in outputs:  # the response to a control request
         return Completion([Choice(outputs["text_output"][0], [], "stop", None)], 0, 0, 0)
-    columns = (outputs[name] for name in ("text_output", "token_ids", "finish_reason", "logprobs"))
+    # With minedraft_details, `token_ids` has one more entry than there are choices. An older server does not add it.
+    # With minedraft_prompt_tokens, the first response has three more: the prompt's ids, texts and logprobs.
+    count = len(outputs["text_output"])
+    details = outputs["token_ids"][count:]
+    cached_tokens, stop_reasons = json.loads(details[0]) if details else (0, [None] * count)
+    columns = (outputs[name][:count] for name in ("text_output", "token_ids", "finish_reason", "logprobs"))
     choices = [
-        Choice(text, json.loads(ids), None if reason == "None" else reason, _logprobs(logprobs))
-        for text, ids, reason, logprobs in zip(*columns, strict=True)
+        Choice(text, json.loads(ids), None if reason == "None" else reason, _logprobs(logprobs), stop_reason)
+        for text, ids, reason, logprobs, stop_reason in zip(*columns, stop_reasons, strict=True)
     ]
     return Completion(
         choices,
         outputs["num_input_tokens"][0],
         outputs["total_draft_tokens"][0],
         outputs["total_accepted_draft_tokens"][0],
+        cached_tokens,
+        *([json.loads(details[1]), json.loads(details[2]), _logprobs(details[3])] if details[1:] else []),
     )
 
 
-def _logprobs(text: str) -> list[dict[int, TokenLogprob]] | None:
-    positions = json.loads(text)
-    if positions is None:
-        return None
-    return [{int(id_): TokenLogprob(**entry) for id_, entry in position.items()} for position in positions]
+def _token_logprob(entry: dict[str, Any]) -> TokenLogprob:
+    text = entry["decoded_token"]  # the server sends `bytes` only where they are not this text's
+    return TokenLogprob(entry["logprob"], entry["rank"], text, bytes(entry.get("bytes", text.encode())))
+
+
+def _logprobs(text: str) -> list[Any] | None:
+    """Decodes a list with a map from token id to logprob for each position. A prompt's first position has none."""
+    return None if text == "null" else list(json.loads(text, object_hook=_logprob_object))
+
+
+def _logprob_object(entries: dict[str, Any]) -> TokenLogprob | dict[int, TokenLogprob]:
+    """Called by the parser for each object. As it is Python code, other threads can run during a long parse."""
+    return _token_logprob(entries) if "logprob" in entries else {int(id_): entry for id_, entry in entries.items()}

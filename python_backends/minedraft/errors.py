@@ -1,28 +1,28 @@
-"""Errors whose text is written for the user."""
+"""Errors whose messages are written for the user."""
 
 
 class MineDraftError(Exception):
-    """Shown as one message, without a traceback."""
+    """The base class. It is shown as one message, without a traceback."""
 
 
 class StartupError(MineDraftError):
-    """The settings, the models or the machine do not allow a start."""
+    """The server cannot start with these settings or models, or on this machine."""
 
 
 class InvalidRequestError(MineDraftError):
-    """The request is at fault. The text names the field."""
+    """The request is invalid. The message starts with the field's name."""
 
 
 class CancelledError(MineDraftError):
-    """The client no longer wants the answer."""
+    """The client cancelled the request or disconnected."""
 
 
 class GrammarError(MineDraftError):
-    """A grammar is invalid or too complex, or cannot go on from an answer."""
+    """A grammar is invalid or too complex, or allows no next token."""
 
 
 class UnavailableError(MineDraftError):
-    """The server cannot take or finish the request now."""
+    """The server cannot accept or finish the request now."""
 
 
 class OverloadedError(UnavailableError):
@@ -30,7 +30,7 @@ class OverloadedError(UnavailableError):
 
 
 class DeadlineError(MineDraftError):
-    """The request's time is up."""
+    """The request passed its deadline."""
 
 
 class WorkerError(MineDraftError):
@@ -38,9 +38,9 @@ class WorkerError(MineDraftError):
 
 
 class WorkerLostError(WorkerError):
-    """The worker is dead, hung or replaced, and its KV is gone."""
+    """The worker died, hung or was reloaded, so its KV cache is lost."""
 
 
-# `minedraft serve` finds these in the server's log and shows the user the rest of the line.
+# Prefixes of log lines. `minedraft serve` finds them in Triton's log and shows the user the rest of the line.
 PROGRESS_MARK = "[minedraft] "
 FAILURE_MARK = "[minedraft failed] "

@@ -1,9 +1,12 @@
-"""Devices, and the cores and memory that this process may use."""
+"""Device names, and the CPU cores, memory and files that this process may use."""
 
 import contextlib
+import hashlib
 import math
 import os
 import re
+import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +15,15 @@ import psutil
 from minedraft.errors import StartupError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+LINK_FOLDER_VARIABLE = "MINEDRAFT_LINK_FOLDER"  # where `openable_path` puts its links, if not in the temporary folder
 
 
 @dataclass(frozen=True)
 class Device:
-    """`cpu`, `cpu:0-5`, `cuda:0` or `cuda:0,1`. The indices are cores or GPUs; a CPU with none has every core."""
+    """A device such as `cpu`, `cpu:0-5`, `cuda:0` or `cuda:0,1`.
+
+    The indices are CPU cores or GPUs. A CPU device without indices means all cores.
+    """
 
     kind: str
     indices: tuple[int, ...] = ()
@@ -40,25 +47,27 @@ class Device:
         return f"{self.kind}:{','.join(map(str, self.indices))}" if self.indices else self.kind
 
     def overlaps(self, other: "Device") -> bool:
+        """Whether the two devices share a core or a GPU."""
         if self.kind != other.kind:
             return False
         return not self.indices or not other.indices or not set(self.indices).isdisjoint(other.indices)
 
 
 def allowed_cores() -> tuple[int, ...]:
+    """The cores in this process's CPU affinity mask."""
     if not hasattr(os, "sched_getaffinity"):  # not Linux, where only the client's commands and `export` work
         return tuple(range(os.cpu_count() or 1))
     return tuple(sorted(os.sched_getaffinity(0)))
 
 
-def _cgroup_words(root: Path, name: str) -> list[list[str]]:
-    """The control file `name` of this process's group and of each group above it."""
+def _read_cgroup_files(root: Path, name: str) -> list[list[str]]:
+    """Reads the control file `name` of this process's cgroup and of each ancestor, split into words."""
     folders = [root]
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             if line.startswith("0::"):
-                own = Path(line[3:].lstrip("/"))
-                folders += [root / folder for folder in (own, *own.parents) if folder.name]
+                group = Path(line[3:].lstrip("/"))
+                folders += [root / folder for folder in (group, *group.parents) if folder.name]
     found = []
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -68,14 +77,14 @@ def _cgroup_words(root: Path, name: str) -> list[list[str]]:
 
 def cpu_limit(root: Path = CGROUP_ROOT) -> float:
     """A container's CPU quota in cores (cgroup v2 or v1), or infinity."""
-    quotas = _cgroup_words(root, "cpu.max")
-    old_quotas, old_periods = (_cgroup_words(root, f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
-    quotas += [quota + period for quota, period in zip(old_quotas, old_periods, strict=False)]
+    quotas = _read_cgroup_files(root, "cpu.max")
+    v1_quotas, v1_periods = (_read_cgroup_files(root, f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
+    quotas += [quota + period for quota, period in zip(v1_quotas, v1_periods, strict=False)]
     return min((int(quota) / int(period) for quota, period in quotas if quota.isdigit()), default=math.inf)
 
 
 def thread_count(cores: tuple[int, ...], root: Path = CGROUP_ROOT) -> int:
-    """One thread for each physical core, within the quota: more would only be throttled."""
+    """The number of compute threads for these cores: one per physical core, capped by the CPU quota."""
     physical = set()
     for core in cores:
         siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
@@ -84,6 +93,7 @@ def thread_count(cores: tuple[int, ...], root: Path = CGROUP_ROOT) -> int:
 
 
 def check_cores(device: Device) -> None:
+    """Raises if the device names a core that this process may not use."""
     allowed = allowed_cores()
     if missing := set(device.indices) - set(allowed):
         raise StartupError(
@@ -92,14 +102,15 @@ def check_cores(device: Device) -> None:
 
 
 def check_ranks(device: Device, ranks: int) -> None:
+    """Raises unless a CUDA device names one GPU for each tensor-parallel rank."""
     if device.kind == "cuda" and len(device.indices) != ranks:
         raise StartupError(
             f"A tensor-parallel size of {ranks} needs that many GPUs, and '{device}' names {len(device.indices)}."
         )
 
 
-def keep_to_cores(cores: tuple[int, ...]) -> None:
-    """Pins every thread of this process; later threads inherit it."""
+def pin_to_cores(cores: tuple[int, ...]) -> None:
+    """Pins every thread of this process to these cores. Threads started later inherit the affinity."""
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cores)
@@ -107,15 +118,17 @@ def keep_to_cores(cores: tuple[int, ...]) -> None:
 
 def available_memory(root: Path = CGROUP_ROOT) -> int:
     """Bytes that can still be allocated, within a container's limit."""
-    room = [psutil.virtual_memory().available]
+    free_bytes = [psutil.virtual_memory().available]
     for limit_file, stat_file, used_key in (
         ("memory.max", "memory.stat", "anon"),
         ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
     ):
-        for (limit,), stat in zip(_cgroup_words(root, limit_file), _cgroup_words(root, stat_file), strict=False):
+        for (limit,), stat in zip(
+            _read_cgroup_files(root, limit_file), _read_cgroup_files(root, stat_file), strict=False
+        ):
             if limit.isdigit() and used_key in stat:
-                room.append(int(limit) - int(stat[stat.index(used_key) + 1]))
-    return max(0, min(room))
+                free_bytes.append(int(limit) - int(stat[stat.index(used_key) + 1]))
+    return max(0, min(free_bytes))
 
 
 def gigabytes(count: float) -> str:
@@ -123,8 +136,30 @@ def gigabytes(count: float) -> str:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """Triton leaves a dead model's process a zombie."""
+    """Whether the process is running. A zombie is not: Triton does not reap a dead model's process."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+    except OSError:  # such as too many open files, which says nothing about that process
+        return True
+
+
+def openable_path(path: Path) -> Path:
+    """`path`, or a link to it if this Python cannot encode its letters. That of Triton's models encodes only ASCII.
+
+    The link's name depends only on `path`, so every process of a server gets the same one, also after a reload.
+    """
+    if str(path).isascii() or sys.getfilesystemencoding() != "ascii":
+        return path
+    target = str(path).encode("utf-8", "surrogateescape")
+    folder = os.environ.get(LINK_FOLDER_VARIABLE) or tempfile.gettempdir()
+    link = Path(folder, f"minedraft-{os.getuid()}-{hashlib.sha256(target).hexdigest()[:16]}")
+    with contextlib.suppress(OSError):
+        with contextlib.suppress(FileExistsError):
+            os.symlink(target, link)
+        if folder.isascii() and link.lstat().st_uid == os.getuid() and os.readlink(bytes(link)) == target:
+            return link
+    raise StartupError(
+        f"Triton's Python cannot open '{path}', which is not ASCII, nor link it as '{link}'. Set TMPDIR."
+    )

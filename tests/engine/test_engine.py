@@ -1,16 +1,17 @@
-"""The engine on tiny models: every parameter in every mode, the prefix cache, and failures."""
+"""Tests the engine on tiny models: every parameter in every mode, the prefix cache, and bad input."""
 
 import random
 import threading
+import time
 
 import pytest
 import torch
 
-from minedraft.engine import metrics as names
+from minedraft.engine.metrics import definitions as names
 from minedraft.errors import InvalidRequestError, WorkerError
-from minedraft.protocol import Batch, Row
+from minedraft.protocol import DraftCommand, DraftRow, EarlyStop, VerifyRow
 from support import models
-from support.engines import MODES, SPECULATIVE_MODES, Described, Harness, load_worker
+from support.engines import MODES, SPECULATIVE_MODES, Described, Harness, load_worker, new_requests, verify
 
 PROMPTS = [random.Random(length).choices(range(4, models.VOCAB_SIZE), k=length) for length in (1, 5, 8, 17, 40)]
 PARAMETERS = [
@@ -63,10 +64,11 @@ def test_trimming_happens_and_changes_nothing(tiny_pair, tiny_oracle):
 
 
 def test_the_drafter_stops_when_its_confidence_falls(tiny_pair):
-    rows = [Row(0, prompt, list(range(16 * index, 16 * index + 16)), picks=8) for index, prompt in enumerate(PROMPTS)]
-    proposal, _ = tiny_pair[1].draft(Batch(rows, target_vocab_size=models.VOCAB_SIZE, stop_below=0.2), [])
-    assert len({len(row) for row in proposal.confidences}) > 1
-    for row in proposal.confidences:
+    rows = [DraftRow(slot, 0, len(prompt), max_new_drafts=8) for slot, prompt in enumerate(PROMPTS)]
+    command = DraftCommand(rows, new_requests(PROMPTS), models.VOCAB_SIZE, EarlyStop(min_survival=0.2))
+    output, _ = tiny_pair[1].draft(command, [])
+    assert len({len(row) for row in output.confidences}) > 1
+    for row in output.confidences:
         survival = torch.tensor(row).cumprod(0)
         assert (survival[:-1] >= 0.2).all() and (len(row) == 8 or survival[-1] < 0.2)
 
@@ -98,13 +100,13 @@ def test_choices_differ_and_share_their_prompt(tiny_pair, tiny_oracle, mode, cac
     )
     answer = harness.submit(prompt, n=4, max_tokens=12, ignore_eos=True, **parameters)
     harness.step(3)
-    tables = [choice.sequence.target.blocks for choice in answer.request.choices]
+    tables = [choice.sequence.target.block_tables[0] for choice in answer.request.choices]
     assert all(table[:9] == tables[0][:9] for table in tables) and len(tables[0]) >= 10
     harness.finish()
     for choice in range(4):
         tiny_oracle.check(prompt, answer.ids_of(choice), choice, **parameters)
     assert len({tuple(answer.ids_of(choice)) for choice in range(4)}) == 4
-    assert (harness.scheduler.pool.cached > 0) == caching
+    assert (harness.scheduler.cache.pools[0].num_cached > 0) == caching
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -120,15 +122,15 @@ def test_unseeded_requests_differ(tiny_pair):
     assert first.ids != second.ids
 
 
-def test_a_full_drafter_pool_drops_speculation_and_preempts_nobody(tiny_pair, tiny_oracle):
+def test_a_full_drafter_cache_drops_speculation_and_preempts_nobody(tiny_pair, tiny_oracle):
     harness = Harness(tiny_pair[0], Described(tiny_pair[1], num_blocks=8), "parallel")
     answers = harness.generate_all(PROMPTS, max_tokens=20, ignore_eos=True)
     assert [answer.ids for answer in answers] == [tiny_oracle.greedy(prompt, 20) for prompt in PROMPTS]
     assert answers[0].request.draft_tokens > 0 == answers[4].request.draft_tokens == harness.metric(names.PREEMPTIONS)
 
 
-class Sealed:
-    """Drafts that have a length and nothing else: to index, iterate or convert them is an error."""
+class OpaqueDrafts:
+    """Has a length and nothing else: indexing, iterating or converting it is an error."""
 
     __slots__ = ("__length",)
 
@@ -139,47 +141,41 @@ class Sealed:
         return self.__length
 
 
-class SealingWorkers(Described):
-    def __init__(self, worker, vault):
+class OpaqueTensorWorker(Described):
+    def __init__(self, worker, tensors):
         super().__init__(worker)
-        self.vault = vault
+        self.tensors = tensors
 
-    def draft(self, batch, drafts):
-        proposal, tensor = self._worker.draft(batch, [self.vault[each] for each in drafts])
-        assert not proposal.guesses and all(isinstance(value, float) for row in proposal.confidences for value in row)
-        self.vault[sealed := Sealed(len(tensor))] = tensor
-        return proposal, sealed
+    def draft(self, command, drafts):
+        output, tensor = self._worker.draft(command, [self.tensors[each] for each in drafts])
+        assert not output.first_drafts and all(isinstance(value, float) for row in output.confidences for value in row)
+        self.tensors[opaque := OpaqueDrafts(len(tensor))] = tensor
+        return output, opaque
 
-    def verify(self, batch, drafts):
-        return self._worker.verify(batch, [self.vault[each] for each in drafts])
+    def verify(self, command, drafts):
+        return self._worker.verify(command, [self.tensors[each] for each in drafts])
 
 
 @pytest.mark.parametrize("mode", ["sequential", "parallel"])
 def test_drafts_reach_the_verifier_without_the_orchestrator_reading_them(tiny_pair, tiny_oracle, mode):
-    vault = {}
-    harness = Harness(*(SealingWorkers(worker, vault) for worker in tiny_pair), mode, 3, extra_draft_tokens=1)
+    tensors = {}
+    harness = Harness(*(OpaqueTensorWorker(worker, tensors) for worker in tiny_pair), mode, 3, extra_draft_tokens=1)
     answers = harness.generate_all(PROMPTS, stagger=2, max_tokens=24, ignore_eos=True)
     assert [answer.ids for answer in answers] == [tiny_oracle.greedy(prompt, 24) for prompt in PROMPTS]
     assert harness.metric(names.ACCEPTED) > 30
 
 
-class Meeting(Described):
-    """While `barrier` is set, a call goes on only once the other worker's has begun too."""
-
-    barrier = None
-
-    def __getattr__(self, name):
-        if self.barrier:
-            self.barrier.wait(timeout=20)
-        return super().__getattr__(name)
-
-
-def test_both_workers_are_called_at_once_on_different_batches(tiny_pair):
-    workers = [Meeting(worker) for worker in tiny_pair]
-    harness = Harness(*workers, "parallel")
+def test_both_workers_run_at_once_on_different_batches(tiny_pair, monkeypatch):
+    harness = Harness(*tiny_pair, "parallel")
     answers = [harness.submit(prompt, max_tokens=100, ignore_eos=True) for prompt in PROMPTS[:4]]
-    harness.step(2)
-    workers[0].barrier = workers[1].barrier = threading.Barrier(2)
+    harness.step(4)
+    barrier = threading.Barrier(2, timeout=20)
+    while tiny_pair[0]._launched.empty():  # until the pass in flight has run
+        time.sleep(0.001)
+    # From here on, a pass goes on only once the drafter's call has begun, and the other way round.
+    execute, propose = tiny_pair[0].model.execute, tiny_pair[1].proposer.propose
+    monkeypatch.setattr(tiny_pair[0].model, "execute", lambda *given: (barrier.wait(), execute(*given))[1])
+    monkeypatch.setattr(tiny_pair[1].proposer, "propose", lambda *given: (barrier.wait(), propose(*given))[1])
     verified = []
     for _ in range(4):
         before = [len(answer.outputs) for answer in answers]
@@ -204,11 +200,12 @@ def test_a_long_prompt_stalls_no_stream_and_the_drafter_delays_no_first_token(lo
     long, sent = harness.submit(random.Random(0).choices(range(4, 260), k=8000), max_tokens=8), []
     while not long.outputs:
         harness.step()
+        verifier_is_idle = not harness.scheduler.in_flight and not long.outputs
+        assert not verifier_is_idle or steps[-1].drafter_tokens <= 12, "the verifier waited for the drafter's prefill"
         if steps[-1].verifier_tokens:
             sent.append([len(stream.outputs) for stream in streams])
     assert len(sent) > 8000 // 128
     assert all(new > old for pair in zip(sent, sent[2:], strict=False) for old, new in zip(*pair, strict=True))
-    assert all(step.drafter_tokens <= 12 for step in steps if not step.verifier_tokens)
 
 
 @pytest.mark.parametrize(
@@ -228,9 +225,18 @@ def test_a_request_that_does_not_suit_the_model_is_refused(tiny_pair, prompt, pa
 
 
 @pytest.mark.parametrize(
-    "row",
-    [Row(0, [5] * 5, [0]), Row(0, [5], [512]), Row(0, [5], [-1]), Row(-1, [5], [0]), Row(0, [5], [0], num_drafts=2)],
+    ("row", "table"),
+    [
+        (VerifyRow(0, 0, 257), [0]),
+        (VerifyRow(0, 0, 1), [512]),
+        (VerifyRow(0, 0, 1), [-1]),
+        (VerifyRow(0, 0, 1), [0] * 65),
+        (VerifyRow(0, -1, 1), [0]),
+        (VerifyRow(0, 1, 1, sample=False), [0]),
+        (VerifyRow(7, 0, 1), [0]),
+        (VerifyRow(0, 0, 3, num_drafts=2), [0]),
+    ],
 )
-def test_a_worker_refuses_a_row_that_would_write_outside_its_pool(tiny_pair, row):
+def test_a_worker_refuses_a_pass_that_would_index_outside_its_arrays(tiny_pair, row, table):
     with pytest.raises(WorkerError):
-        tiny_pair[0].verify(Batch([row]), [])
+        verify(tiny_pair[0], [row], new_requests([[5]], tables=[table]))

@@ -12,12 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from minedraft.bench.workload import BUILT_IN_PROMPTS
 from minedraft.errors import StartupError
-from minedraft.runtime.generic import GenericForward
-from minedraft.runtime.layout import Span
-from minedraft.runtime.linears import pack_linears
-from minedraft.runtime.native.build import supported_instruction_sets
+from minedraft.protocol import HiddenStateSpec
+from minedraft.runtime.attention_metadata import AttentionMetadata, SequenceSpan
+from minedraft.runtime.backends.cpu.build import supported_instruction_sets
+from minedraft.runtime.loader import load_model
+from minedraft.runtime.models.generic import GenericForward
 from support import models
-from support.engines import Harness, load_worker
+from support.engines import Harness, load_worker, worker_settings
 from support.oracle import Oracle
 
 MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -30,6 +31,8 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 16,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+PARTIAL_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+GRANITE_SCALES = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
 FUSED = {
     "llama": ("llama", {}),
     "llama 3, tied, with biases": (
@@ -38,9 +41,12 @@ FUSED = {
     ),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": YARN}),
-    "mistral (field case 21)": ("mistral", {"sliding_window": 8}),
+    "mistral, with a sliding window": ("mistral", {"sliding_window": 8}),
 }
-GENERIC = {
+# These have a fused forward only on the native CPU kernels.
+NATIVE = {
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "gemma": ("gemma", {"head_dim": 32}),
     "gemma2": (
         "gemma2",
         {
@@ -52,20 +58,27 @@ GENERIC = {
         },
     ),
     "gemma3": ("gemma3_text", {**MIXED, "head_dim": 32}),
+    "phi3": ("phi3", {"sliding_window": 8}),
+    "granite, which scales its logits": (
+        "granite",
+        {"logits_scaling": 2.0, "attention_multiplier": 0.1, **GRANITE_SCALES},
+    ),
+    "phi3, rotating part of a head": ("phi3", {"rope_parameters": PARTIAL_ROPE}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 8, "intermediate_size": 96}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+}
+GENERIC = {
     "gemma4": ("gemma4_text", models.GEMMA4),
     "glm4_moe": ("glm4_moe", models.GLM),
     "ernie4_5_moe": ("ernie4_5_moe", models.ERNIE),
-    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 8, "intermediate_size": 96}),
-    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-    "phi3": ("phi3", {"sliding_window": 8}),
-    "granite, which scales its logits": ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
 }
-FAMILIES = FUSED | GENERIC
+FAMILIES = FUSED | NATIVE | GENERIC
 PROMPTS = [list(range(10, 23)), [200], list(range(90, 40, -2))]
 
 
 def saved(name, folder):
+    """Saves a tiny model of the family and a noisy copy as its drafter. Returns both folders."""
     family, changes = FAMILIES[name]
     model = models.tiny_model(models.tiny_config(family, **changes))
     return models.save(model, folder / "target"), models.save(models.blurred(model), folder / "drafter")
@@ -73,12 +86,12 @@ def saved(name, folder):
 
 @torch.inference_mode()
 def paged_logits(worker, tokens):
-    """In chunks of 11, 1 and 28, through scattered blocks."""
+    """Computes the logits of 40 tokens in chunks of 11, 1 and 28, in non-adjacent blocks."""
     blocks = list(range(30, 0, -3))
-    model = worker.model if hasattr(worker, "model") else worker.method.model
+    model = worker.model if hasattr(worker, "model") else worker.proposer.model
     return torch.cat(
         [
-            model.run(torch.tensor(tokens[start:end]), [Span(start, end, blocks, end - start)]).wanted
+            model.run(torch.tensor(tokens[start:end]), [SequenceSpan(start, end, blocks, end - start)]).logits
             for start, end in ((0, 11), (11, 12), (12, 40))
         ]
     )
@@ -92,7 +105,7 @@ def test_logits_and_tokens_equal_transformers(name, tmp_path, monkeypatch):
     assert expected.std() > 2
     verifier = load_worker(target)
     assert isinstance(verifier.model.forward, GenericForward) == (name in GENERIC)
-    others = [load_worker(target, fuse=False)] if name in FUSED else []
+    others = [load_worker(target, fuse=False)] if name not in GENERIC else []
     answers = Harness(verifier, load_worker(drafter, drafting=True), "parallel").generate_all(
         PROMPTS, stagger=1, max_tokens=32, ignore_eos=True
     )
@@ -117,17 +130,76 @@ def test_the_fused_and_generic_forwards_agree_in_every_dtype(
         assert (got - expected).norm() < error * expected.norm()
 
 
-def test_without_a_compiler_it_runs_on_torch_and_says_so(tiny_folders, tiny_oracle, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    "name",
+    ["llama 3, tied, with biases", "opt", "gemma2", "gemma3", "phi3", "granite, which scales its logits", *GENERIC],
+)
+@torch.inference_mode()
+def test_the_output_head_runs_only_on_the_requested_rows_and_can_run_separately(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINEDRAFT_KERNELS", "torch")
+    family, changes = FAMILIES.get(name, ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32}))
+    reference = models.tiny_model(models.tiny_config(family, **changes))
+    spec = HiddenStateSpec(aux_layers=(0, 1), final="all")
+    runner = load_model(worker_settings(models.save(reference, tmp_path)), hidden_state_spec=spec)
+    forward, tokens, head_rows = runner.forward, torch.arange(5, 55, 5), []
+    expected = reference(tokens[None]).logits[0]
+    head = forward.lm_head if name in FUSED else forward._model.lm_head
+    head.register_forward_hook(lambda _module, _inputs, output: head_rows.append(output.shape[-2]))
+    context = runner.forward_context(
+        AttentionMetadata.of([SequenceSpan(0, 10, [2, 0, 1], 3)], None, len(runner.info.groups))
+    )
+
+    final, hidden_states = forward.forward_body(tokens, context)
+    assert len(final) == 10 and not head_rows
+    logits = forward.compute_logits(final[-3:])
+    torch.testing.assert_close(logits, expected[-3:], atol=2e-4, rtol=0)
+    assert forward.compute_logits(final[:0]).shape == (0, models.VOCAB_SIZE)
+    whole = forward(tokens, context, None)
+    assert torch.equal(whole.logits, logits) and torch.equal(whole.hidden_states, hidden_states)
+    assert head_rows == [3, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [(lambda logits: logits * 2, "logits differ"), (lambda logits: logits.no_such_field, "cannot be run separately")],
+)
+def test_a_model_whose_output_head_cannot_run_separately_gets_no_graphs(
+    tiny_folders, monkeypatch, caplog, change, reason
+):
+    def load():
+        return load_worker(tiny_folders[0], fuse=False, device_context={"graphs": True}, max_num_batched_tokens=4)
+
+    assert load().describe().graphs
+    compute_logits = GenericForward.compute_logits
+    monkeypatch.setattr(GenericForward, "compute_logits", lambda self, hidden: change(compute_logits(self, hidden)))
+    with caplog.at_level(logging.WARNING, "minedraft"):
+        assert not load().describe().graphs
+    assert "running without CUDA graphs" in caplog.text and reason in caplog.text
+
+
+def test_choosing_plain_torch_gives_no_warning(tiny_folders, monkeypatch, caplog):
+    monkeypatch.setenv("MINEDRAFT_KERNELS", "torch")
+    with caplog.at_level(logging.WARNING, "minedraft"):
+        assert "plain torch" in load_worker(tiny_folders[0]).describe().kernels
+    assert "plain torch" not in caplog.text
+
+
+@pytest.mark.skipif(not supported_instruction_sets(), reason="this CPU has no AVX2")
+@pytest.mark.parametrize(("compiler", "reason"), [("no-such-cc", "no C compiler was found"), ("false", "false failed")])
+def test_without_a_working_compiler_it_runs_on_torch_and_warns_with_the_remedy(
+    tiny_folders, tiny_oracle, tmp_path, monkeypatch, caplog, compiler, reason
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CC", str(tmp_path / "no-such-cc"))
-    with caplog.at_level(logging.INFO, "minedraft"):
+    monkeypatch.setenv("CC", compiler)
+    with caplog.at_level(logging.WARNING, "minedraft"):
         pair = load_worker(tiny_folders[0]), load_worker(tiny_folders[1], drafting=True, dtype="int8")
-    assert "plain torch, which is slower (no C compiler was found)" in caplog.text
+    assert reason in caplog.text and "Install a recent gcc or clang" in caplog.text
+    assert f"plain torch, which is slower ({reason}" in pair[0].describe().kernels
     parameters = {"temperature": 0.9, "seed": 5}
     tiny_oracle.check(PROMPTS[0], Harness(*pair).generate(PROMPTS[0], **parameters).ids, **parameters)
 
 
-def test_a_checkpoint_like_vicunas(tmp_path):
+def test_a_vicuna_style_checkpoint_is_served(tmp_path):
     """float16 weights in PyTorch's format, and a SentencePiece model in place of tokenizer.json."""
     sentences = iter(Path(BUILT_IN_PROMPTS).read_text().splitlines())
     options = {"vocab_size": 400, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
@@ -140,7 +212,7 @@ def test_a_checkpoint_like_vicunas(tmp_path):
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     oracle, harness = Oracle(str(tmp_path)), Harness(load_worker(str(tmp_path), dtype="auto"))
-    prompt = harness.intake.encode("Explain the water", add_special_tokens=True)
+    prompt = harness.input_processor.encode("Explain the water", add_special_tokens=True)
     assert prompt == oracle.encode("Explain the water") and prompt[0] == 1
     answer = harness.generate(prompt, logit_bias=dict.fromkeys(range(259), -100))  # no stray bytes
     oracle.check(prompt, answer.ids, margin=0.05, logit_bias=dict.fromkeys(range(259), -100))
@@ -157,7 +229,7 @@ def test_gemma_with_a_vision_tower_serves_text(tmp_path, family):
         "num_attention_heads": 1,
         "patch_size": 8,
     }
-    text = models.tiny_config(GENERIC[family][0], **GENERIC[family][1]).to_dict()
+    text = models.tiny_config(FAMILIES[family][0], **FAMILIES[family][1]).to_dict()
     if family == "gemma3":
         config = transformers.Gemma3Config(
             text_config=text, vision_config=vision | {"image_size": 16}, mm_tokens_per_image=4
@@ -172,7 +244,8 @@ def test_gemma_with_a_vision_tower_serves_text(tmp_path, family):
     Oracle(folder).check(PROMPTS[0], answer.ids)
 
 
-def test_an_fp8_checkpoint_is_served_as_transformers_loads_it(tmp_path):
+def test_an_fp8_checkpoint_is_served_as_transformers_loads_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINEDRAFT_KERNELS", "torch")  # which keeps the first release's way
     quantisation = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
     folder = models.save(models.tiny_model(models.tiny_config(intermediate_size=96)), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -185,18 +258,6 @@ def test_an_fp8_checkpoint_is_served_as_transformers_loads_it(tmp_path):
     verifier = load_worker(folder)
     assert isinstance(verifier.model.forward, GenericForward)
     Oracle(folder).check(PROMPTS[0], Harness(verifier).generate(PROMPTS[0], ignore_eos=True).ids)
-
-
-def test_a_linear_layer_of_another_class_is_left_as_it_is(tiny_pair):
-    class Quantised(torch.nn.Linear):
-        pass
-
-    layers = torch.nn.Sequential(Quantised(4, 4), torch.nn.Linear(4, 4)).requires_grad_(False)
-    own, x = layers[0], torch.randn(2, 4)
-    expected = layers(x)
-    pack_linears(layers, tiny_pair[0].model.kernels, torch.float32)
-    assert layers[0] is own
-    torch.testing.assert_close(layers(x), expected)
 
 
 def test_distilgpt2_drafts_for_gpt2():
@@ -221,7 +282,6 @@ LONG_ROPE = {
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16, "intermediate_size": 64}, "attention sinks"),
         ("mamba", {}, "recurrent layers"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent layers"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
@@ -249,7 +309,7 @@ def test_a_model_that_cannot_be_served_exactly_is_refused_with_the_reason(tmp_pa
         ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2"),
     ],
 )
-def test_a_config_that_does_not_fit_is_refused(tmp_path, changes, reason):
+def test_an_unsupported_or_inconsistent_config_is_refused(tmp_path, changes, reason):
     config = Path(models.save(models.tiny_model(models.tiny_config()), tmp_path), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(StartupError, match=reason):

@@ -2,13 +2,16 @@
 
 import json
 import re
+import threading
 
 import jsonschema
 import pytest
 import torch
 
-from minedraft.engine import metrics as names
+from minedraft.engine.inputs import grammar_check
+from minedraft.engine.metrics import definitions as names
 from minedraft.errors import InvalidRequestError
+from minedraft.sampling import grammar_cache
 from support import heads
 from support.engines import SPECULATIVE_MODES, Harness, load_with_head, load_worker
 from support.schemas import SCHEMAS
@@ -24,6 +27,17 @@ def answers_to_schemas(harness):
     return answers
 
 
+def optional_properties(count):
+    return {"type": "object", "properties": {f"p{index}": {"type": "boolean"} for index in range(count)}}
+
+
+def test_an_object_with_hundreds_of_optional_properties_can_be_written(tiny_pair, tiny_oracle):
+    schema = optional_properties(600) | {"additionalProperties": False}
+    bias = dict.fromkeys(tiny_oracle.encode('",0'), 100)
+    answer = Harness(tiny_pair[0]).generate(PROMPT, guided_json=schema, logit_bias=bias, max_tokens=20)
+    assert answer.reason == "length" and re.match(r'\{"p0": \w+, "p\d', answer.text)
+
+
 def test_every_mode_gives_plains_tokens_also_under_preemption(tiny_pair, tiny_folders):
     plain = answers_to_schemas(Harness(tiny_pair[0]))
     for answer, schema in zip(plain, SCHEMAS, strict=False):
@@ -34,6 +48,25 @@ def test_every_mode_gives_plains_tokens_also_under_preemption(tiny_pair, tiny_fo
         answers = answers_to_schemas(harness)
         assert [(each.ids, each.ids_of(1)) for each in answers] == [(each.ids, each.ids_of(1)) for each in plain]
         assert harness.metric(names.PREEMPTIONS) and (mode == "auto" or harness.metric(names.ACCEPTED))
+
+
+@pytest.mark.parametrize("mode", ["plain", "ahead"])
+def test_only_its_own_request_waits_while_a_slow_grammar_compiles(tiny_pair, monkeypatch, mode):
+    regex = "[a-z]{9}" + mode
+    expected = Harness(tiny_pair[0]).generate(PROMPT, guided_regex=regex, max_tokens=20).ids
+    release, compile_now = threading.Event(), grammar_cache.compiled
+    monkeypatch.setattr(grammar_check, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(grammar_cache, "compiled", lambda *arguments: release.wait(60) and compile_now(*arguments))
+    harness = Harness(*tiny_pair, mode)
+    running = harness.submit(PROMPT, max_tokens=200, ignore_eos=True)
+    waiting = harness.submit(PROMPT, guided_regex=f"({regex})", max_tokens=20)
+    later = harness.submit(PROMPT, max_tokens=3, ignore_eos=True)
+    for _ in range(12):
+        harness.engine.step()
+    assert len(running.ids) > 3 and len(later.ids) == 3 and not waiting.ids
+    release.set()
+    harness.finish()
+    assert waiting.ids == expected
 
 
 def test_each_token_is_the_targets_best_among_those_allowed(tiny_pair, tiny_oracle):
@@ -101,9 +134,10 @@ def chain(name, length=15_000):
         ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag is not supported"),
         ({"guided_grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "guided_grammar"),
         ({"guided_grammar": chain("r")}, "too large or too complex"),
+        ({"guided_json": optional_properties(7000)}, "7000 optional properties in a row; the limit is 2000"),
         ({"guided_regex": "a?" * 100_000}, "too large or too complex"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_grammar_is_refused_by_name(tiny_pair, parameters, message):
     with pytest.raises(InvalidRequestError, match=message):

@@ -1,12 +1,12 @@
-"""Prompt lookup."""
+"""Tests n-gram drafting."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minedraft.engine import metrics as names
-from minedraft.protocol import Batch, Row
-from support.engines import SPECULATIVE_MODES, Described, Harness, load_worker
+from minedraft.engine.metrics import definitions as names
+from minedraft.protocol import DraftCommand, DraftRow
+from support.engines import SPECULATIVE_MODES, Described, Harness, load_worker, new_requests
 
 
 def ngram(**changes):
@@ -27,30 +27,29 @@ def by_search(tokens, shortest, longest, count):
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 3), st.integers(0, 3), st.integers(1, 6))
 def test_it_copies_what_followed_the_longest_and_latest_match(tokens, shortest, more, count):
     drafter = ngram(prompt_lookup_min=shortest, prompt_lookup_max=shortest + more, num_kv_blocks=16)
-    proposal, drafts = drafter.draft(Batch([Row(0, tokens, list(range(15, 5, -1)), count)]), [])
+    proposal, drafts = drafter.draft(
+        DraftCommand([DraftRow(0, 0, len(tokens), max_new_drafts=count)], new_requests([tokens])), []
+    )
     assert drafts[: len(proposal.confidences[0])].tolist() == by_search(tokens, shortest, shortest + more, count)
 
 
 class Checked(Described):
-    """Compares each round with a search of the sequence itself, so that stale pages show."""
+    """Compares each round with a search of the scheduler's own sequence, so that stale worker state shows."""
 
-    def draft(self, batch, forwarded):
-        proposal, drafts = self._worker.draft(batch, forwarded)
+    def draft(self, command, forwarded):
+        output, drafts = self._worker.draft(command, forwarded)
         earlier = [token for tensor in forwarded for token in tensor.tolist()]
-        for index, row in enumerate(batch.rows):
-            (sequence,) = (
-                (each for each in self.scheduler.running if each.draft.blocks == row.blocks) if row.picks else (None,)
-            )
-            if sequence:
-                tokens = sequence.tokens[: row.end - row.num_drafts] + earlier[row.draft_offset :][: row.num_drafts]
-                made = drafts[index * proposal.width :][: len(proposal.confidences[index])]
-                assert made.tolist() == by_search(tokens, 2, 8, row.picks)
-        return proposal, drafts
+        for index, row in enumerate(command.rows):
+            (sequence,) = (each for each in self.scheduler.running if each.draft.slot == row.slot)
+            tokens = sequence.tokens[: row.end - row.num_drafts] + earlier[row.draft_offset :][: row.num_drafts]
+            made = drafts[index * output.width :][: len(output.confidences[index])]
+            assert made.tolist() == by_search(tokens, 2, 8, row.max_new_drafts)
+        return output, drafts
 
 
 @pytest.mark.parametrize("mode", SPECULATIVE_MODES)
 def test_every_mode_is_exact(tiny_pair, tiny_oracle, mode):
-    drafter = Checked(ngram()) if mode != "ahead" else Described(ngram())
+    drafter = Checked(ngram())
     harness = Harness(tiny_pair[0], drafter, mode, 3, extra_draft_tokens=1, max_num_seqs=4, max_num_batched_tokens=16)
     drafter.scheduler = harness.scheduler
     few = {"logit_bias": {10: 30, 11: 30, 12: 30}}  # so that the text repeats itself
@@ -66,7 +65,7 @@ def test_every_mode_is_exact(tiny_pair, tiny_oracle, mode):
     assert mode == "auto" or 0 < harness.metric(names.ACCEPTED) < harness.metric(names.DRAFT_TOKENS)
 
 
-def test_case_1_a_copied_end_of_turn_ends_the_answer(tiny_pair, tiny_oracle):
+def test_a_copied_end_of_turn_ends_the_answer(tiny_pair, tiny_oracle):
     bias = {"logit_bias": {2: 60, 10: 90}, "frequency_penalty": 2.0}
     expected = Harness(tiny_pair[0]).generate([7], max_tokens=60, **bias).ids
     assert expected[-1] == 2

@@ -24,8 +24,8 @@ def trained(tiny_folders, tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_fitted_head_has_most_of_its_drafts_accepted(trained, tiny_folders, tiny_oracle, method):
-    """Training unrolls a sequence at once and serving goes by pages, so this also checks each against the other."""
+def test_a_trained_head_has_most_of_its_drafts_accepted(trained, tiny_folders, tiny_oracle, method):
+    """Training uses dense attention and serving uses paged attention, so this also checks that the two agree."""
     pair = load_with_head(tiny_folders[0], str(trained / method))
     assert pair[1].describe().method == method
     prompts = [tiny_oracle.chat(text) for text in PROMPTS]
@@ -58,7 +58,7 @@ def test_a_reduced_vocabulary_is_saved_where_the_format_has_one(trained):
         ("Hi", ["-o", "/"], "not an empty folder"),
     ],
 )
-def test_bad_input_gets_one_message(tiny_folders, tmp_path, capsys, text, flags, message):
+def test_bad_input_fails_with_a_message(tiny_folders, tmp_path, capsys, text, flags, message):
     (tmp_path / "prompts").write_text(text)
     assert (
         main(

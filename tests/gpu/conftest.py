@@ -1,4 +1,4 @@
-"""Each test here runs on a GPU where there is one, and without one as far as that is possible."""
+"""Each test here runs on the CPU as far as it can, and again on a GPU if there is one."""
 
 import pytest
 import torch
@@ -17,3 +17,10 @@ def kernel_device(device):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("the kernels are compiled in this process")
     return device
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
+def kernel_dtype(request, kernel_device):
+    if kernel_device == "cpu" and request.param == torch.bfloat16:
+        pytest.skip("the interpreter cannot multiply or round bfloat16")
+    return request.param

@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from minedraft.protocol import Batch, Row, Sampling
-from minedraft.runtime import loading
-from minedraft.runtime.gpu.kernels import GpuKernels
-from minedraft.runtime.layout import Span
+from minedraft.protocol import DraftCommand, DraftRow, SamplingParams
+from minedraft.runtime import loader as loading
+from minedraft.runtime.attention_metadata import SequenceSpan
+from minedraft.runtime.backends.cuda.backend import triton_backend
 from support import heads, models
-from support.engines import SPECULATIVE_MODES, Harness, load_with_head, load_worker
+from support.engines import SPECULATIVE_MODES, Harness, load_with_head, load_worker, new_requests
 from support.oracle import Oracle
 
 LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "num_speculative_tokens": 5}
@@ -31,24 +31,28 @@ SAMPLINGS = [
 
 def both(load, device, *arguments, **options):
     """Padded, and not."""
-    return [load(*arguments, device=device, site={"graphs": graphs}, **LIMITS, **options) for graphs in (True, False)]
+    return [
+        load(*arguments, device=device, device_context={"graphs": graphs}, **LIMITS, **options)
+        for graphs in (True, False)
+    ]
 
 
 def live_blocks(model):
-    return [part[: model.info.num_blocks].cpu().clone() for pages in model.pool for part in (pages.keys, pages.values)]
+    return [
+        part[: model.info.num_blocks].cpu().clone() for cache in model.kv_cache for part in (cache.keys, cache.values)
+    ]
 
 
 @torch.inference_mode()
 def scramble(*workers):
     for model in workers:
         torch.manual_seed(0)
-        for pages in model.pool:
-            pages.keys.copy_(torch.randn(pages.keys.shape)), pages.values.copy_(torch.randn(pages.values.shape))
+        for cache in model.kv_cache:
+            cache.keys.copy_(torch.randn(cache.keys.shape)), cache.values.copy_(torch.randn(cache.values.shape))
 
 
 @torch.inference_mode()
 def test_a_padded_pass_equals_an_unpadded_one_and_writes_only_its_own_slots(tiny_folders, device):
-    """Field case 22."""
     padded, plain = (worker.model for worker in both(load_worker, device, tiny_folders[0], num_kv_blocks=64))
     scramble(padded, plain)
     chance, sizes = random.Random(0), set()
@@ -57,13 +61,15 @@ def test_a_padded_pass_equals_an_unpadded_one_and_writes_only_its_own_slots(tiny
         for row in range(chance.randint(1, 4)):
             start, count = chance.randint(0, 50), chance.randint(1, 6)
             spans.append(
-                Span(start, start + count, blocks[16 * row :][: -(-(start + count) // 4)], chance.randint(0, count))
+                SequenceSpan(
+                    start, start + count, blocks[16 * row :][: -(-(start + count) // 4)], chance.randint(0, count)
+                )
             )
         tokens = torch.randint(256, (sum(span.end - span.start for span in spans),), device=device)
         assert padded.padded.fits(len(tokens), len(spans))
         sizes.add(len(tokens))
         before = live_blocks(padded)
-        torch.testing.assert_close(padded.run(tokens, spans).wanted, plain.run(tokens, spans).wanted, atol=1e-4, rtol=0)
+        torch.testing.assert_close(padded.run(tokens, spans).logits, plain.run(tokens, spans).logits, atol=1e-4, rtol=0)
         own = {(span.blocks[place // 4], place % 4) for span in spans for place in range(span.start, span.end)}
         for index, (old, new, expected) in enumerate(zip(before, live_blocks(padded), live_blocks(plain), strict=True)):
             changed = (old != new).any(dim=1).any(dim=2 if index % 2 else 1)
@@ -73,24 +79,23 @@ def test_a_padded_pass_equals_an_unpadded_one_and_writes_only_its_own_slots(tiny
 
 
 def test_a_drafters_loop_equals_the_eager_one_and_writes_to_no_other_block(tiny_folders, device):
-    """Three rows in a graph for four; two of them run on past their last pick and their last block."""
+    """Three rows in a graph for four; two of them run on past their last draft and their last block."""
     padded, plain = both(load_worker, device, tiny_folders[1], drafting=True, num_kv_blocks=64)
-    scramble(padded.method.model, plain.method.model)
-    before = live_blocks(padded.method.model)
-    rows = [
-        Row(3, [9], [7], picks=1),
-        Row(0, [5] * 6, [1, 2], picks=0),
-        Row(2, [4, 8, 1], [9, 3, 4], picks=5, sampling=Sampling(temperature=1, seed=3)),
-        Row(1, [6, 6], [5], picks=2),
-    ]
-    assert padded.method.loops.fits([row for row in rows if row.picks])
-    (ours, drafts), (theirs, expected) = (
-        each.draft(Batch(rows, target_vocab_size=250), []) for each in (padded, plain)
-    )
+    scramble(padded.proposer.model, plain.proposer.model)
+    before = live_blocks(padded.proposer.model)
+    rows = [DraftRow(0, 3, 4, 0, 0, 1), DraftRow(1, 0, 6), DraftRow(2, 2, 5, 0, 0, 5), DraftRow(3, 1, 3, 0, 0, 2)]
+    samplings = [SamplingParams(), SamplingParams(), SamplingParams(temperature=1, seed=3), SamplingParams()]
+    # Blocks 20 and 21 stand for stale entries, left in the tables by an earlier request.
+    tables = [[7, 20], [1, 2], [9, 3, 4], [5, 21]]
+    update = new_requests([[9] * 4, [5] * 7, [2, 2, 4, 8, 1], [6] * 3], samplings, tables)
+    assert padded.proposer.graphs.fits([row for row in rows if row.max_new_drafts], [])
+    (ours, drafts), (theirs, expected) = (each.draft(DraftCommand(rows, update, 250), []) for each in (padded, plain))
     for index, row in enumerate(rows):
         assert ours.confidences[index] == pytest.approx(theirs.confidences[index], abs=1e-3)
-        assert torch.equal(drafts[index * ours.width :][: row.picks], expected[index * theirs.width :][: row.picks])
-    for old, new in zip(before, live_blocks(padded.method.model), strict=True):
+        assert torch.equal(
+            drafts[index * ours.width :][: row.max_new_drafts], expected[index * theirs.width :][: row.max_new_drafts]
+        )
+    for old, new in zip(before, live_blocks(padded.proposer.model), strict=True):
         assert set((old != new).flatten(1).any(dim=1).nonzero().flatten().tolist()) <= {7, 1, 2, 9, 3, 4, 5}
 
 
@@ -108,7 +113,6 @@ def test_the_engine_is_exact_and_a_twin_drafts_with_the_same_processors(tiny_fol
 
 
 def test_logprobs_agree_below_and_above_the_largest_graph(tiny_folders, device):
-    """Field case 23."""
     verifiers, drafters = (
         both(load_worker, device, tiny_folders[0]),
         both(load_worker, device, tiny_folders[1], drafting=True),
@@ -142,7 +146,9 @@ def test_the_whole_gpu_path_gives_transformers_tokens(tmp_path, kernel_device, m
     model = models.tiny_model(models.tiny_config("qwen3", head_dim=16, num_hidden_layers=1, num_key_value_heads=1))
     target, drafter = models.save(model, tmp_path / "target"), models.save(models.blurred(model), tmp_path / "drafter")
     limits = {"max_num_seqs": 3, "max_num_batched_tokens": 12, "max_model_len": 32}
-    verifier = load_worker(target, device=kernel_device, site={"kernels": GpuKernels(), "graphs": True}, **limits)
+    verifier = load_worker(
+        target, device=kernel_device, device_context={"backend": triton_backend(), "graphs": True}, **limits
+    )
     harness = Harness(verifier, load_worker(drafter, drafting=True), "sequential", 2)
     answers = [harness.submit([5, 6, 7], max_tokens=6, ignore_eos=True, **parameters) for parameters in SAMPLINGS[:3]]
     harness.finish()

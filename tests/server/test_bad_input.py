@@ -1,4 +1,4 @@
-"""Malformed, extreme and oversized requests, beside a healthy stream."""
+"""Malformed, extreme and oversized requests are rejected, and harm no other request."""
 
 import contextlib
 import http.client
@@ -13,11 +13,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minedraft.engine import limits, structured
-from minedraft.engine import metrics as names
-from minedraft.engine.parameters import SamplingParameters
-from minedraft.gateway.bodies import ChatBody, CompletionBody
+from minedraft.engine.inputs import limits, structured
+from minedraft.engine.inputs.parameters import SamplingParameters
+from minedraft.engine.metrics import definitions as names
+from minedraft.gateway.apis.chat import ChatBody
+from minedraft.gateway.apis.completions import CompletionBody
 from minedraft_client import Client, InvalidRequestError
+from support.http import call
+from support.scripted import ENDS_SOON
 
 scalars = st.sampled_from(
     [
@@ -60,9 +63,9 @@ extremes = st.fixed_dictionaries(
         "min_p": st.just(1),
         "repetition_penalty": st.sampled_from([1e-3, 1e3]),
         "frequency_penalty": st.just(-2),
-        "n": st.just(limits.CHOICES),
+        "n": st.just(limits.MAX_CHOICES),
         "logit_bias": st.just({str(id_): -100 for id_ in range(260)}),
-        "stop": st.just(["x" * limits.STOP_STRING_LENGTH] * 20),
+        "stop": st.just(["x" * limits.MAX_STOP_STRING_LENGTH] * 20),
         "min_tokens": st.just(16),
         "seed": st.just(2**64 - 1),
         "guided_regex": st.sampled_from(
@@ -72,7 +75,8 @@ extremes = st.fixed_dictionaries(
 )
 
 
-def odd(*keys):
+def arbitrary_values_for(*keys):
+    """A strategy for objects that give up to two of `keys` arbitrary JSON values."""
     return st.dictionaries(st.sampled_from(sorted(keys)), values, max_size=2)
 
 
@@ -83,7 +87,7 @@ prompts = st.one_of(
     st.fixed_dictionaries(
         {
             "messages": values.map(json.dumps)
-            | st.lists(odd("role", "content", "tool_calls"), max_size=2).map(json.dumps)
+            | st.lists(arbitrary_values_for("role", "content", "tool_calls"), max_size=2).map(json.dumps)
         }
     ),
 )
@@ -91,6 +95,7 @@ prompts = st.one_of(
 
 @contextlib.contextmanager
 def beside_a_healthy_stream(server, oracle):
+    """Repeats a valid request during the block, and checks that it is unharmed and that no block leaks."""
     expected, stop = oracle.greedy([9, 8, 7], 200), threading.Event()
 
     def stream():
@@ -112,25 +117,29 @@ def beside_a_healthy_stream(server, oracle):
     assert (after.get(names.FAILURES), after.get(names.BLOCKS_USED)) == (before.get(names.FAILURES), 0)
 
 
+@pytest.mark.slow
 def test_any_request_gets_an_answer_or_invalid_arg(tiny_server, tiny_oracle, gateway_url):
     seen = Counter()
 
     @settings(max_examples=120)
-    @given(prompts, extremes, odd(*PARAMETERS))
-    def to_triton(prompt, extreme, strange):
-        body = {**prompt, "stream": True, "sampling_parameters": json.dumps(extreme | strange)}
+    @given(prompts, extremes, arbitrary_values_for(*PARAMETERS))
+    def to_triton(prompt, extreme, arbitrary):
+        body = {**prompt, "stream": True, "sampling_parameters": json.dumps(extreme | arbitrary)}
         with tiny_server.post("orchestrator", body, "generate_stream") as response:
             first = response.readline().decode()
         assert (response.status, "INVALID_ARG: " in first) in ((200, False), (400, True)), first
         seen["triton", response.status] += 1
 
     @settings(max_examples=120)
-    @given(st.booleans(), odd(*PARAMETERS, *ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, "timeout"))
-    def to_gateway(chat, strange):
+    @given(
+        st.booleans(),
+        arbitrary_values_for(*PARAMETERS, *ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, "timeout"),
+    )
+    def to_gateway(chat, arbitrary):
         usual = {"messages": [{"role": "user", "content": "Hi"}]} if chat else {"prompt": "Hi"}
         with contextlib.closing(http.client.HTTPConnection(urlsplit(gateway_url).netloc, timeout=60)) as connection:
             connection.request(
-                "POST", f"/v1/{'chat/' * chat}completions", json.dumps(usual | strange | {"stream": True})
+                "POST", f"/v1/{'chat/' * chat}completions", json.dumps(usual | arbitrary | {"stream": True})
             )
             response = connection.getresponse()
             assert response.status == 200 or json.loads(response.read())["error"]["type"] == "invalid_request_error"
@@ -139,10 +148,81 @@ def test_any_request_gets_an_answer_or_invalid_arg(tiny_server, tiny_oracle, gat
     with beside_a_healthy_stream(tiny_server, tiny_oracle):
         to_triton()
         to_gateway()
-    assert all(seen[door, status] >= 5 for door in ("triton", "gateway") for status in (200, 400)), seen
+    assert all(seen[api, status] >= 5 for api in ("triton", "gateway") for status in (200, 400)), seen
+
+
+def places(value, path=()):
+    """The path of every value inside this JSON."""
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [found for key, child in children for found in ((*path, key), *places(child, (*path, key)))]
+
+
+FUNCTION = {"name": "f", "arguments": "{}"}
+TEXT = [{"type": "text", "text": "a"}]
+FULL_BODIES = {
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "user", "content": TEXT},
+            {"role": "assistant", "function_call": FUNCTION},
+            {"role": "function", "content": "b"},
+            {"role": "assistant", "reasoning": "c", "tool_calls": [{"id": "1", "function": FUNCTION}]},
+            {"role": "tool", "tool_call_id": "1", "content": "d"},
+        ],
+        "functions": [{"name": "f", "parameters": {}}],
+        "documents": [{"text": "e"}],
+        "max_tokens": 1,
+    },
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": TEXT},
+            {"type": "reasoning", "id": "r", "summary": TEXT},
+            {"type": "function_call", "call_id": "1", **FUNCTION},
+            {"type": "function_call_output", "call_id": "1", "output": TEXT},
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": {"type": "object"}}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
+        "text": {"format": {"type": "json_schema", "schema": {}}},
+        "previous_response_id": None,
+        "top_logprobs": 1,
+        "max_output_tokens": 1,
+    },
+    "/v1/messages": {
+        "system": TEXT,
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": TEXT}]},
+            {"role": "assistant", "content": "b"},
+        ],
+        "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled"},
+        "max_tokens": 1,
+    },
+    "/tokenize": {"prompt": "a", "messages": [], "add_special_tokens": True},
+    "/detokenize": {"tokens": [5]},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", FULL_BODIES)
+def test_any_value_anywhere_in_a_body_gets_an_answer_or_a_client_error(gateway_url, route):
+    assert call(gateway_url, route, FULL_BODIES[route]).status == 200
+
+    @settings(max_examples=150)
+    @given(st.sampled_from(places(FULL_BODIES[route])), values)
+    def send(path, value):
+        body = parent = json.loads(json.dumps(FULL_BODIES[route]))
+        for key in path[:-1]:
+            parent = parent[key]
+        parent[path[-1]] = value
+        reply = call(gateway_url, route, body | ENDS_SOON)
+        assert reply.status == 200 or (reply.status in (400, 404) and reply.json["error"]["message"]), reply.body
+
+    send()
 
 
 def peak_growth(server, work):
+    """How many bytes each server process's peak memory grows by during `work()`."""
     server.probe.reset_peak_memory()
     before = server.probe.peak_memory()
     work()
@@ -170,7 +250,7 @@ def nested(depth):
     ids=range(10),
 )
 def test_input_past_a_limit_is_refused_before_it_costs_memory(tiny_server, prompt, parameters, field):
-    """Tokenising the first would take hundreds of megabytes."""
+    """Tokenizing the first prompt would take hundreds of megabytes."""
 
     def refused():
         with Client(tiny_server.grpc) as client, pytest.raises(InvalidRequestError, match=f"^{field} .*the limit is"):

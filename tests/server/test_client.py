@@ -1,3 +1,5 @@
+"""`minedraft_client`, over gRPC and HTTP, against a real server."""
+
 import asyncio
 import socket
 import subprocess
@@ -6,7 +8,7 @@ import threading
 
 import pytest
 
-from minedraft.engine import metrics as names
+from minedraft.engine.metrics import definitions as names
 from minedraft_client import (
     AsyncClient,
     Client,
@@ -27,17 +29,19 @@ def url(request, tiny_server):
 
 
 def aborted(server):
+    """How many ENDLESS requests the server has aborted."""
     return server.settled().get(names.FINISHED, "abort") / ENDLESS["n"]
 
 
-def test_generate_stream_and_chat(url, tiny_oracle):
+def test_generate_stream_and_chat_give_the_targets_output(url, tiny_server, tiny_oracle):
     prompt = tiny_oracle.encode("héllo")
     with Client(url) as client:
         answer = client.generate("héllo", **GREEDY)
         assert (answer.token_ids, answer.text) == (tiny_oracle.greedy(prompt, 20), tiny_oracle.decode(answer.token_ids))
         assert (answer.finish_reason, answer.prompt_tokens, answer.output_tokens) == ("length", 6, 20)
         assert 0 < answer.accepted_tokens <= answer.draft_tokens
-        chunks = list(client.stream(prompt, **GREEDY))
+        with tiny_server.verifier.slowed():  # otherwise several steps may be sent as one chunk
+            chunks = list(client.stream(prompt, **GREEDY))
         assert len(chunks) > 1 and Completion.join(chunks).choices == answer.choices
         assert client.chat(MESSAGES, **GREEDY).token_ids == tiny_oracle.greedy(tiny_oracle.chat("Hi"), 20)
         several = client.generate([7], n=3, seed=4, temperature=2, logprobs=1, logit_bias={2: 4}, max_tokens=30)
@@ -50,7 +54,7 @@ def test_generate_stream_and_chat(url, tiny_oracle):
             client.generate("x", top_p=5)
 
 
-def test_cancelling_and_timeouts_stop_the_generation(url, tiny_server):
+def test_cancelling_and_timeouts_stop_the_generation(url, tiny_server, slow_generation):
     before = aborted(tiny_server)
     with Client(url) as client:
         with client.stream("x", **ENDLESS) as stream:
@@ -64,7 +68,7 @@ def test_cancelling_and_timeouts_stop_the_generation(url, tiny_server):
     assert aborted(tiny_server) - before == 3
 
 
-def test_the_asyncio_client(url, tiny_server, tiny_oracle):
+def test_the_async_client_generates_cancels_and_times_out(url, tiny_server, tiny_oracle, slow_generation):
     async def use():
         async with AsyncClient(url) as client:
             text, chat = await asyncio.gather(client.generate("héllo", **GREEDY), client.chat(MESSAGES, **GREEDY))
@@ -86,7 +90,7 @@ def test_the_asyncio_client(url, tiny_server, tiny_oracle):
 
 
 @pytest.mark.parametrize("scheme", ["grpc", "http"])
-def test_a_server_that_is_not_there(scheme):
+def test_an_unreachable_server_raises_unavailable(scheme):
     async def ask(url):
         async with AsyncClient(url) as client:
             await client.generate("x")

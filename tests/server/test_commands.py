@@ -25,6 +25,7 @@ def answer_to(oracle, text):
     return oracle.decode(oracle.greedy(oracle.chat(text), 12))
 
 
+@pytest.mark.slow
 def test_serve_prints_one_ready_line_and_stops_cleanly_on_ctrl_c(tiny_folders):
     ports = [flag for service in ("http", "grpc", "metrics") for flag in (f"--{service}-port", "0")]
     speculative = json.dumps({"method": "draft_model", "model": tiny_folders[1], "num_speculative_tokens": 2})
@@ -63,6 +64,7 @@ def test_serve_prints_one_ready_line_and_stops_cleanly_on_ctrl_c(tiny_folders):
     assert regions and not any(region.exists() for region in regions)
 
 
+@pytest.mark.slow
 def test_generate_starts_a_server_if_none_is_named(tiny_folders, tiny_oracle):
     result = minedraft(
         "generate", "Hi", "--model", tiny_folders[0], "--draft-model", tiny_folders[1], "--mode", "sequential", *GREEDY
@@ -71,7 +73,8 @@ def test_generate_starts_a_server_if_none_is_named(tiny_folders, tiny_oracle):
     assert re.search(r"12 tokens in .* tokens/s, acceptance \d+%", result.stderr.splitlines()[-1])
 
 
-def test_a_failure_inside_a_worker_is_one_message(tiny_folders, tmp_path):
+@pytest.mark.slow
+def test_a_worker_that_fails_to_load_is_reported_in_one_line(tiny_folders, tmp_path):
     broken = shutil.copytree(tiny_folders[0], tmp_path / "broken")
     (broken / "model.safetensors").write_bytes((broken / "model.safetensors").read_bytes()[:5000])
     result = minedraft("generate", "Hi", "--model", broken)
@@ -79,7 +82,7 @@ def test_a_failure_inside_a_worker_is_one_message(tiny_folders, tmp_path):
     assert result.stderr.splitlines()[-1].startswith(f"minedraft: Cannot load the weights of '{broken}'")
 
 
-def test_a_file_of_prompts_gives_the_same_answers_however_it_was_saved(tiny_server, tiny_oracle, tmp_path):
+def test_a_file_of_prompts_gives_the_same_answers_in_any_encoding_and_format(tiny_server, tiny_oracle, tmp_path):
     prompts = ["first", "sécond 聪", "third"]
     (tmp_path / "clean.txt").write_text("\n".join(prompts))
     (tmp_path / "windows.txt").write_bytes("\r\n\r\n".join(prompts).encode("utf-16"))
@@ -119,7 +122,7 @@ def test_chat_keeps_its_history_until_it_is_cleared(tiny_server, tiny_oracle):
 
 
 class Peer(BaseHTTPRequestHandler):
-    """The least that an OpenAI-compatible server does."""
+    """A minimal OpenAI-compatible server, for `bench --peer`."""
 
     def do_GET(self):
         self.answer(json.dumps({"data": [{"id": "peer"}]}))
@@ -143,6 +146,7 @@ class Peer(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_bench_measures_every_case_and_plan_reads_its_results(tiny_folders, tmp_path):
     files = {
         name: tmp_path / f"{name}.{suffix}"

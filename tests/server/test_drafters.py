@@ -12,6 +12,8 @@ from support.engines import load_worker
 from support.oracle import Oracle
 from support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 MODES = ("sequential", "parallel", "auto")
 
 
@@ -20,21 +22,21 @@ def flags(case):
     return "--model", case.target, "--speculative-config", json.dumps(config), "--dtype", "float32"
 
 
-@pytest.mark.parametrize("name", ["eagle", "glm4_moe", "gemma4", "dflash, z-lab", "dspark"])
-def test_a_head_gives_plains_tokens(name, tmp_path):
+@pytest.mark.parametrize("name", ["eagle", "glm4_moe", "gemma4", "dflash, z-lab", "dflash, version 2, z-lab", "dspark"])
+def test_a_head_gives_the_same_tokens_as_plain_mode(name, tmp_path):
     case = heads.build(name, tmp_path)
     with serving(*flags(case)) as served:
         heads.check_served(served, Oracle(case.target), MODES)
 
 
-def test_ngram_gives_plains_tokens(tmp_path):
+def test_ngram_gives_the_same_tokens_as_plain_mode(tmp_path):
     target = models.save(heads.target_model(), tmp_path)
     config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}'
     with serving("--model", target, "--speculative-config", config, "--dtype", "float32") as served:
         heads.check_served(served, Oracle(target), (*MODES, "ahead"))
 
 
-def test_eagle3_over_two_ranks_equals_one_rank_and_a_dead_rank_costs_only_a_reload(tmp_path):
+def test_eagle3_over_two_ranks_equals_one_rank_and_recovers_from_a_dead_rank(tmp_path):
     case = heads.build("eagle3, speculators", tmp_path)
     with serving(*flags(case), "--tensor-parallel-size", 2) as served:
         heads.check_served(served, Oracle(case.target), MODES)

@@ -1,3 +1,5 @@
+"""The Prometheus metrics of a real server, and the dashboards, alerts and docs that name them."""
+
 import json
 import random
 import re
@@ -6,7 +8,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from minedraft.engine import metrics as names
+from minedraft.engine.metrics import definitions as names
 from minedraft_client import Client
 
 ROOT = Path(__file__).parents[2]
@@ -18,18 +20,18 @@ def test_the_metrics_agree_with_the_answer(tiny_server):
         answer = client.generate("count me", temperature=0, max_tokens=60, ignore_eos=True)
     after = tiny_server.settled()
 
-    def gained(family, label=None):
+    def increase(family, label=None):
         return after.get(family, label) - before.get(family, label)
 
-    assert (gained(names.PROMPT_TOKENS), gained(names.GENERATION_TOKENS), gained(names.FINISHED, "length")) == (
+    assert (increase(names.PROMPT_TOKENS), increase(names.GENERATION_TOKENS), increase(names.FINISHED, "length")) == (
         8,
         60,
         1,
     )
-    assert (gained(names.DRAFT_TOKENS), gained(names.ACCEPTED)) == (answer.draft_tokens, answer.accepted_tokens)
-    by_position = [gained(names.ACCEPTED_AT, str(position)) for position in range(3)]
+    assert (increase(names.DRAFT_TOKENS), increase(names.ACCEPTED)) == (answer.draft_tokens, answer.accepted_tokens)
+    by_position = [increase(names.ACCEPTED_AT, str(position)) for position in range(3)]
     assert sum(by_position) == answer.accepted_tokens and by_position == sorted(by_position, reverse=True)
-    assert gained(names.BUSY, "verifier") > 0 and gained(names.BUSY, "drafter") > 0
+    assert increase(names.BUSY, "verifier") > 0 and increase(names.BUSY, "drafter") > 0
     ((labels, count),) = after.series["vllm:time_to_first_token_seconds_count"]
     assert count == before.series["vllm:time_to_first_token_seconds_count"][0][1] + 1
     assert labels == {"model_name": "tiny", "engine": "0", "model": "orchestrator", "version": "1"}
@@ -61,7 +63,7 @@ def test_every_metric_and_label_that_the_dashboard_queries_exists(tiny_server):
         assert {"model_name", *re.findall(r"by \((\w+)\)", query)} <= labels, query
 
 
-def test_every_family_is_live_and_documented(tiny_server):
+def test_every_metric_is_published_and_documented(tiny_server):
     live, page = tiny_server.settled().series, (ROOT / "docs" / "metrics.md").read_text()
     for family in names.FAMILIES:
         assert live.get(family.name + "_count" * bool(family.buckets)), family.name
@@ -77,7 +79,7 @@ def test_every_metric_and_label_in_the_alert_rules_exists(tiny_server):
         assert rule["alert"] in page
 
 
-def test_workers_keep_to_their_cores_and_rest_when_idle(tiny_server):
+def test_workers_are_pinned_to_separate_cores_and_sleep_when_idle(tiny_server):
     tiny_server.settled()
     processes, report = tiny_server.server.processes(), tiny_server.probe.control()
     cores = {}

@@ -1,4 +1,4 @@
-"""The gateway, by the official SDK, in front of a real server."""
+"""The OpenAI gateway in front of a real server, called through the official SDK."""
 
 import json
 import socket
@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from minedraft.engine import metrics as names
+from minedraft.engine.metrics import definitions as names
 from minedraft_client import Client
 from support.schemas import SCHEMAS
 from support.servers import gateway_for
@@ -37,7 +37,7 @@ def sdk(gateway_url):
 
 
 def streamed(sdk, **request):
-    """As the SDK puts the chunks together."""
+    """Streams a chat completion, and returns what the SDK assembles from its chunks."""
     with sdk.chat.completions.stream(stream_options={"include_usage": True}, **request) as stream:
         for _ in stream:
             pass
@@ -54,7 +54,7 @@ def test_only_the_served_model_is_listed(sdk):
 
 
 @pytest.mark.parametrize("ask", [whole, streamed])
-def test_chat_with_usage_and_logprobs(sdk, tiny_oracle, ask):
+def test_chat_returns_the_targets_text_with_usage_and_logprobs(sdk, tiny_oracle, ask):
     prompt = tiny_oracle.chat("Hi")
     ids = tiny_oracle.greedy(prompt, 20)
     answer = ask(sdk, messages=HI, logprobs=True, top_logprobs=3, **GREEDY)
@@ -83,7 +83,7 @@ def test_choices_end_each_for_its_own_reason(sdk, tiny_server, ask):
     assert {reason for _, reason in expected} == {"stop", "length"}
 
 
-def test_completions_of_text_tokens_and_several_prompts(sdk, tiny_oracle):
+def test_completions_take_text_tokens_and_several_prompts(sdk, tiny_oracle, slow_generation):
     expected = [tiny_oracle.decode(tiny_oracle.greedy(tiny_oracle.encode(text), 20)) for text in ("one", "two")]
     answer = sdk.completions.create(prompt=["one", "two"], n=2, echo=True, **GREEDY)
     assert [each.text for each in answer.choices] == ["one" + expected[0]] * 2 + ["two" + expected[1]] * 2
@@ -100,7 +100,7 @@ def test_completions_of_text_tokens_and_several_prompts(sdk, tiny_oracle):
 @pytest.mark.parametrize(
     "choice", ["required", {"type": "function", "function": {"name": "weather"}}], ids=["required", "named"]
 )
-def test_a_forced_tool_call_and_the_turn_after_it(sdk, ask, choice):
+def test_a_forced_tool_call_is_valid_and_can_be_sent_back_with_its_result(sdk, ask, choice):
     tools = TOOLS if ask is whole else TOOLS[:1]  # the SDK's stream wants only strict tools
     request = {"model": "tiny", "tools": tools, "temperature": 0}
     (answer,) = ask(sdk, messages=HI, tool_choice=choice, logit_bias={2: 100}, **request).choices
@@ -117,7 +117,7 @@ def test_a_forced_tool_call_and_the_turn_after_it(sdk, ask, choice):
 
 @pytest.mark.parametrize("ask", [whole, streamed])
 def test_reasoning_and_calls_in_the_hermes_format_are_separated(sdk, ask):
-    """A choice of one makes the random model say it."""
+    """A `choice` constraint with one option forces the random model to produce this text."""
     call = '<tool_call>\n{"name": "weather", "arguments": {"place": {"north": true}}}\n</tool_call>'
     said = {"structured_outputs": {"choice": [f"<think>\nIs it cold?\n</think>\n\nLet me look.\n{call}\n{call}"]}}
     (answer,) = ask(sdk, model="tiny", messages=HI, tools=TOOLS[:1], extra_body=said).choices
@@ -126,8 +126,14 @@ def test_reasoning_and_calls_in_the_hermes_format_are_separated(sdk, ask):
     assert (calls, answer.finish_reason) == ([("weather", {"place": {"north": True}})] * 2, "tool_calls")
 
 
-def test_a_format_beside_tools_allows_either(sdk):
-    request = {"model": "tiny", "messages": HI, "tools": TOOLS[:1], "response_format": Place, "logit_bias": {2: 100}}
+def test_a_response_format_together_with_tools_allows_either(sdk):
+    request = {
+        "model": "tiny",
+        "messages": HI,
+        "tools": TOOLS[:1],
+        "response_format": Place,
+        "logit_bias": {2: 100},
+    }
     answer = sdk.chat.completions.parse(n=32, seed=0, temperature=50, **request)
     kinds = {
         type(each.message.parsed or each.message.tool_calls[0].function.parsed_arguments) for each in answer.choices
@@ -135,7 +141,8 @@ def test_a_format_beside_tools_allows_either(sdk):
     assert kinds == {Place, Weather}
 
 
-def test_fifty_seeded_requests_keep_to_their_schemas_with_plains_tokens(sdk, tiny_server):
+@pytest.mark.slow
+def test_seeded_requests_match_their_schemas_and_give_the_same_tokens_with_speculation(sdk, tiny_server):
     def ask(seed):
         schema = SCHEMAS[seed % len(SCHEMAS)]
         wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
@@ -153,8 +160,8 @@ def test_fifty_seeded_requests_keep_to_their_schemas_with_plains_tokens(sdk, tin
     answers = {}
     with Client(tiny_server.grpc) as client, ThreadPoolExecutor(16) as pool:
         for mode in ("plain", "parallel"):
-            tiny_server.probe.control(mode=mode)
-            answers[mode] = list(pool.map(ask, range(50)))
+            with tiny_server.in_mode(mode):
+                answers[mode] = list(pool.map(ask, range(50)))
     assert [each.token_ids for each in answers["parallel"]] == [each.token_ids for each in answers["plain"]]
     assert sum(each.finish_reason == "stop" for each in answers["plain"]) >= 40
     assert all(each.accepted_tokens for each in answers["parallel"]) and not any(
@@ -162,7 +169,7 @@ def test_fifty_seeded_requests_keep_to_their_schemas_with_plains_tokens(sdk, tin
     )
 
 
-def test_the_ensemble_takes_tensorrt_llms_guide(tiny_server):
+def test_the_ensemble_takes_tensorrt_llms_guided_decoding_inputs(tiny_server):
     guide = {
         "guided_decoding_guide_type": "regex",
         "guided_decoding_guide": "[0-9]{4}",
@@ -194,21 +201,21 @@ def test_the_ensemble_takes_tensorrt_llms_guide(tiny_server):
                 "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": 5}}}],
             },
             400,
-            "tools",
+            "tools[0]",
             None,
         ),
         ({"extra_body": {"colour": "red"}}, 400, "colour", None),
     ],
     ids=range(9),
 )
-def test_errors_are_openais_objects_with_its_statuses(sdk, stream, change, status, param, code):
+def test_errors_have_openais_format_and_status_codes(sdk, stream, change, status, param, code):
     with pytest.raises(openai.APIStatusError) as caught:
         sdk.chat.completions.create(**{"model": "tiny", "messages": HI, "stream": stream} | change)
     error = caught.value
     assert (error.status_code, error.type, error.param, error.code) == (status, "invalid_request_error", param, code)
 
 
-def test_an_unknown_route_and_a_server_that_is_not_there(sdk):
+def test_an_unknown_route_gives_404_and_an_unreachable_server_503(sdk):
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
         sdk.embeddings.create(model="tiny", input="x")
     with socket.socket() as unused:
@@ -221,7 +228,7 @@ def test_an_unknown_route_and_a_server_that_is_not_there(sdk):
     assert (caught.value.status_code, caught.value.type) == (503, "server_error")
 
 
-def test_a_client_that_disconnects_frees_its_blocks(sdk, tiny_server):
+def test_a_client_that_disconnects_frees_its_blocks(sdk, tiny_server, slow_generation):
     before = tiny_server.settled()
     with sdk.chat.completions.create(messages=HI, stream=True, **ENDLESS) as stream:
         next(iter(stream))

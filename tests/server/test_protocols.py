@@ -13,13 +13,13 @@ import tritonclient.grpc as grpcclient
 import tritonclient.http as httpclient
 from tritonclient.utils import InferenceServerException
 
-from minedraft.engine import metrics as names
-from support.servers import infer_inputs
+from minedraft.engine.metrics import definitions as names
+from support.servers import eventually, infer_inputs
 
 TEXT = "Hello, wörld"
 GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
 ENDLESS = json.dumps({"temperature": 0, "max_tokens": 2000, "ignore_eos": True, "n": 16})
-SWITCHES = {
+RETURN_FLAGS = {
     f"return_{name}": True
     for name in (
         "finish_reason",
@@ -42,10 +42,10 @@ def column(responses, name):
     return [response.as_numpy(name)[0] for response in responses]
 
 
-def test_grpc_stream_with_the_vllm_backends_tensors(tiny_server, tiny_oracle, expected):
+def test_a_grpc_stream_returns_the_vllm_backends_tensors(tiny_server, tiny_oracle, expected, slow_generation):
     parameters = json.dumps({**GREEDY, "max_tokens": "24", "logprobs": 2})
     responses = tiny_server.grpc_stream(
-        "orchestrator", {"text_input": TEXT, "stream": True, "sampling_parameters": parameters, **SWITCHES}
+        "orchestrator", {"text_input": TEXT, "stream": True, "sampling_parameters": parameters, **RETURN_FLAGS}
     )
     assert 1 < len(responses) < 24
     assert "".join(text.decode() for text in column(responses, "text_output")) == expected[1]
@@ -55,9 +55,9 @@ def test_grpc_stream_with_the_vllm_backends_tensors(tiny_server, tiny_oracle, ex
     assert set(column(responses, "num_input_tokens")) == {len(TEXT.encode())}
     positions = [position for text in column(responses, "logprobs") for position in json.loads(text)]
     reference = tiny_oracle.logits(tiny_oracle.encode(TEXT), expected[0]).log_softmax(1).max(1).values
-    picked = [position[str(token)] for position, token in zip(positions, expected[0], strict=True)]
-    assert [entry["logprob"] for entry in picked] == pytest.approx(reference.tolist(), abs=1e-4)
-    assert {(entry["rank"], len(position)) for entry, position in zip(picked, positions, strict=True)} == {(1, 2)}
+    sampled = [position[str(token)] for position, token in zip(positions, expected[0], strict=True)]
+    assert [entry["logprob"] for entry in sampled] == pytest.approx(reference.tolist(), abs=1e-4)
+    assert {(entry["rank"], len(position)) for entry, position in zip(sampled, positions, strict=True)} == {(1, 2)}
     assert column(responses, "cumulative_logprob")[-1] == pytest.approx(float(reference.sum()), abs=1e-3)
 
 
@@ -71,7 +71,7 @@ def test_an_unstreamed_answer_is_one_response_that_starts_with_the_prompt(tiny_s
 
 def test_only_the_requested_outputs_come_back(tiny_server):
     (response,) = tiny_server.grpc_stream(
-        "orchestrator", {"text_input": TEXT, **SWITCHES}, outputs=[grpcclient.InferRequestedOutput("token_ids")]
+        "orchestrator", {"text_input": TEXT, **RETURN_FLAGS}, outputs=[grpcclient.InferRequestedOutput("token_ids")]
     )
     assert [output.name for output in response.get_response().outputs] == ["token_ids"]
 
@@ -79,7 +79,7 @@ def test_only_the_requested_outputs_come_back(tiny_server):
 @pytest.mark.parametrize("protocol", [grpcclient, httpclient])
 def test_oneshot_serves_unary_calls(tiny_server, expected, protocol):
     address = tiny_server.grpc_address if protocol is grpcclient else tiny_server.http_address
-    tensors = {"text_input": TEXT, "exclude_input_in_output": True, **SWITCHES}
+    tensors = {"text_input": TEXT, "exclude_input_in_output": True, **RETURN_FLAGS}
     with protocol.InferenceServerClient(address) as client:
         result = client.infer(
             "oneshot", infer_inputs(protocol, {**tensors, "sampling_parameters": json.dumps({**GREEDY, "n": 2})})
@@ -96,12 +96,14 @@ def test_oneshot_serves_unary_calls(tiny_server, expected, protocol):
 
 def test_oneshot_serves_more_calls_at_once_than_triton_has_bls_threads(tiny_server, expected):
     body = {"text_input": TEXT, "return_token_ids": True, **GREEDY, "max_tokens": 100}
-    with ThreadPoolExecutor(70) as pool:
-        answers = list(pool.map(lambda _: tiny_server.generate("oneshot", **body), range(70)))
+    received = tiny_server.requests_received()
+    with ThreadPoolExecutor(70) as pool, tiny_server.verifier.paused():
+        answers = pool.map(lambda _: tiny_server.generate("oneshot", **body), range(70))
+        eventually(lambda: tiny_server.requests_received() >= received + 70, 30)
     assert all(status == 200 and json.loads(answer["token_ids"])[:24] == expected[0] for status, answer in answers)
 
 
-def test_generate_and_generate_stream(tiny_server, expected):
+def test_generate_and_generate_stream_give_the_targets_output(tiny_server, expected):
     status, answer = tiny_server.generate(
         id="7", text_input=TEXT, parameters={**GREEDY, "stop_words": [""], "bad_words": [""]}
     )
@@ -110,7 +112,7 @@ def test_generate_and_generate_stream(tiny_server, expected):
     assert ("".join(event["text_output"] for event in events), events[-1]["finish_reason"]) == (expected[1], "length")
 
 
-def test_the_payloads_of_litellm_and_genai_perf(tiny_server):
+def test_the_payloads_of_litellm_and_genai_perf_are_accepted(tiny_server):
     counted = {"return_num_output_tokens": True}
     parameters = {"max_tokens": 1, "bad_words": [""], "stop_words": [""], "max_retries": 2}
     for model in ("orchestrator", "ensemble"):
@@ -129,7 +131,7 @@ def test_the_payloads_of_litellm_and_genai_perf(tiny_server):
     assert event["num_output_tokens"] == 1
 
 
-def test_stop_strings_and_ids_over_http(tiny_server, expected):
+def test_stop_strings_and_stop_ids_end_the_output_over_http(tiny_server, expected):
     stop = next(letter for letter in expected[1][5:] if letter.isascii() and letter not in expected[1][:5])
     common = {
         "text_input": TEXT,
@@ -145,7 +147,7 @@ def test_stop_strings_and_ids_over_http(tiny_server, expected):
     assert json.loads(answer["token_ids"]) == expected[0][: expected[0].index(expected[0][6]) + 1]
 
 
-def test_messages_and_input_ids(tiny_server, tiny_oracle):
+def test_messages_and_input_ids_are_accepted_as_prompts(tiny_server, tiny_oracle):
     prompt = tiny_oracle.encode("<|start|>user\nHi<|end|><|start|>pirate\n")
     messages = json.dumps([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}])
     for given in ({"input_ids": prompt}, {"messages": messages, "chat_template_kwargs": '{"speaker": "pirate"}'}):
@@ -174,7 +176,8 @@ def test_messages_and_input_ids(tiny_server, tiny_oracle):
         ({"text_input": "x", "sampling_parameters": "[" * 100_000}, "sampling_parameters"),
         ({"text_input": "x", "temperature": -0.5}, "temperature"),
         ({"text_input": "x", "colour": "red"}, "colour"),
-        ({"text_input": "x", "bad_words": ["no"]}, "bad_words"),
+        ({"text_input": "x", "bad_words": ["no" * 200]}, "bad_words"),
+        ({"text_input": "x", "priority": -1}, "--scheduling-policy priority"),
         ({"text_input": "x", "image": "aGk="}, "image"),
         ({"text_input": "x", "exclude_input_in_output": False}, "exclude_input_in_output"),
     ],
@@ -235,7 +238,7 @@ def test_the_ensemble_takes_tensorrt_llms_tensors(tiny_server, tiny_oracle, expe
     assert [text.decode() for text in response.as_numpy("text_output").ravel()] == same["text_output"]
 
 
-def test_the_ensemble_over_http(tiny_server, expected):
+def test_the_ensemble_generates_streams_and_rejects_beam_search_over_http(tiny_server, expected):
     body = {"text_input": TEXT, "max_tokens": 24, "bad_words": "", "stop_words": "", "ignore_eos": True}
     assert tiny_server.generate("ensemble", **body)[1]["text_output"] == TEXT + expected[1]
     assert "".join(event["text_output"] for event in tiny_server.events("ensemble", **body)) == expected[1]
@@ -243,14 +246,14 @@ def test_the_ensemble_over_http(tiny_server, expected):
     assert status == 400 and "beam_width" in answer["error"]
 
 
-def leave_http(server):
+def disconnect_http(server):
     with server.post(
         "orchestrator", {"text_input": TEXT, "stream": True, "sampling_parameters": ENDLESS}, "generate_stream"
     ) as response:
         assert response.readline().startswith(b"data:")
 
 
-def leave_grpc(server):
+def disconnect_grpc(server):
     results = queue.Queue()
     with grpcclient.InferenceServerClient(server.grpc_address) as client:
         client.start_stream(lambda result, error: results.put(error or result))
@@ -262,7 +265,7 @@ def leave_grpc(server):
         client.stop_stream(cancel_requests=True)
 
 
-def leave_oneshot(server):
+def disconnect_oneshot(server):
     with (
         grpcclient.InferenceServerClient(server.grpc_address) as client,
         pytest.raises(InferenceServerException, match="Deadline"),
@@ -274,17 +277,21 @@ def leave_oneshot(server):
         )
 
 
-@pytest.mark.parametrize(("leave", "times"), [(leave_http, 20), (leave_grpc, 20), (leave_oneshot, 3)])
-def test_case_28_a_client_that_leaves_stops_its_generation(tiny_server, expected, leave, times):
+@pytest.mark.parametrize(
+    ("disconnect", "times"), [(disconnect_http, 20), (disconnect_grpc, 20), (disconnect_oneshot, 3)]
+)
+def test_a_client_that_disconnects_stops_its_generation(tiny_server, expected, disconnect, times):
     before = tiny_server.settled()
-    for _ in range(times):
-        leave(tiny_server)
-    after = tiny_server.settled()
+    with tiny_server.verifier.slowed():
+        for _ in range(times):
+            disconnect(tiny_server)
+        after = tiny_server.settled()
     assert after.get(names.FINISHED, "abort") - before.get(names.FINISHED, "abort") == 16 * times
     assert after.get(names.BLOCKS_USED) == 0
     assert tiny_server.generate(text_input=TEXT, **GREEDY)[1]["text_output"] == TEXT + expected[1]
 
 
+@pytest.mark.slow
 def test_the_real_perf_analyzer_measures_both_models(tiny_server):
     before = tiny_server.settled()
     script = Path(__file__).parents[2] / "scripts" / "perf_analyzer.py"

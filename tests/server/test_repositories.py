@@ -1,4 +1,4 @@
-"""Exported and committed model repositories, served as a stock tritonserver would."""
+"""Exported and committed model repositories, served as a plain tritonserver serves them."""
 
 import json
 import shutil
@@ -15,7 +15,10 @@ from minedraft.launch.repository import template_repository
 from minedraft.launch.server import Server
 from minedraft.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL
 from minedraft_client import Client, UnavailableError
+from support.gates import Gate
 from support.servers import MINEDRAFT, Served
+
+pytestmark = pytest.mark.slow
 
 
 def files_under(folder):
@@ -43,7 +46,7 @@ def test_an_export_is_served_offline_from_read_only_folders_and_holds_no_token(
         server.wait_until_ready()
         with Client(server.addresses.url("grpc")) as client:
             answer = client.generate([9, 8, 7], temperature=0, ignore_eos=True)
-            # An operator's reload is survived too, with no hit on the KV that went with it.
+            # After an operator reloads the verifier, the prefix cache must not hit the KV that was lost.
             for action in ("unload", "load"):
                 server.ask(f"repository/models/verifier/{action}", {})
             assert (
@@ -51,7 +54,7 @@ def test_an_export_is_served_offline_from_read_only_folders_and_holds_no_token(
                 == tiny_oracle.greedy([9, 8, 7], 20)[16:]
             )
     assert answer.token_ids == tiny_oracle.greedy([9, 8, 7], 16) and answer.accepted_tokens
-    # Root ignores the modes, so look too. Python itself may try to cache model.py.
+    # Root ignores file modes, so also check that nothing was written. Python may still cache model.py.
     assert {path for path in files_under(mount).keys() - before if "__pycache__" not in path.parts} == set()
     assert all(path.stat().st_mtime_ns == moment for path, moment in before.items() if path.is_file())
 
@@ -65,21 +68,24 @@ def test_an_export_of_the_first_release_is_still_served_and_fails_at_once_withou
     ):
         config = repository / name / "config.pbtxt"
         config.write_text(config.read_text().replace(named, folder))
+    verifier = Gate(tmp_path, "verifier")
+    verifier.install(repository)
     with Server(find_installation(), repository, Addresses(), print) as server:
         server.wait_until_ready()
         with Client(server.addresses.url("grpc")) as client:
             assert client.generate([9, 8, 7], temperature=0, ignore_eos=True).token_ids == tiny_oracle.greedy(
                 [9, 8, 7], 16
             )
-            stream = client.stream([5], max_tokens=None, n=64, ignore_eos=True, timeout=60)
-            next(stream)
-            server.processes()["verifier"].kill()
+            with verifier.slowed():
+                stream = client.stream([5], max_tokens=None, n=64, ignore_eos=True, timeout=60)
+                next(stream)
+                server.processes()["verifier"].kill()
             for ask in (lambda: list(stream), lambda: client.generate([5], timeout=60), client.check_health):
                 with pytest.raises(UnavailableError, match="this server cannot reload it"):
                     ask()
 
 
-def test_the_committed_repository_is_served_as_it_stands_and_calls_a_tool_through_a_gateway_of_its_own():
+def test_the_committed_repository_is_served_unchanged_and_calls_a_tool_through_the_gateway_command():
     with Server(find_installation(), template_repository(), Addresses(), print, ["--model-config-name=cpu"]) as server:
         server.wait_until_ready()
         served = Served(server)

@@ -1,36 +1,38 @@
-"""`minedraft serve` as a process of its own, to be signalled and have its children killed."""
+"""Runs `minedraft serve` in a process of its own, so that a test can signal it and kill its children."""
 
 import contextlib
 import re
 import subprocess
-import time
+import sys
 from pathlib import Path
 
 import psutil
 
 from minedraft.launch.http import Scrape, read_url
-from minedraft.launch.server import model_processes
+from minedraft.launch.start_monitor import model_processes
 from minedraft.machine import is_alive
 from minedraft_client import Client
-from support.servers import MINEDRAFT
+from support import gates
+from support.servers import TRITONSERVER, eventually
 
 FREE_PORTS = [flag for service in ("http", "grpc", "metrics") for flag in (f"--{service}-port", "0")]
 
 
-def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
-    return result
-
-
 class Serve:
-    def __init__(self, folder, *flags, api_key=None):
+    """Starts the command with gated workers, and waits for its ready line. Its files go in `folder`.
+
+    `python` is the command that runs the interpreter, and `options` are for `subprocess.Popen`.
+    """
+
+    def __init__(self, folder, *flags, api_key=None, python=(sys.executable,), **options):
         self.api_key, self._stderr = api_key, Path(folder) / "stderr"
-        command = [*MINEDRAFT, "serve", *FREE_PORTS, *map(str, flags), *(["--api-key", api_key] if api_key else [])]
+        self.verifier, self.drafter = gates.make_gates(folder)
+        # With -P, the modules beside the script do not hide those of the standard library.
+        command = [*python, "-P", gates.__file__, str(folder), "serve", *FREE_PORTS, *map(str, flags)]
+        command += ["--api-key", api_key] if api_key else []
+        command += ["--tritonserver", TRITONSERVER] if TRITONSERVER else []
         with self._stderr.open("w") as stderr:
-            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True)
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, **options)
         self.ready_line = self.process.stdout.readline()
         assert self.ready_line.startswith("Ready"), self.log
         self.http, self.grpc, metrics, *openai = re.findall(r"\w+://[\w.:/]+\w", self.ready_line.partition("Try")[0])
@@ -54,23 +56,24 @@ class Serve:
     def scrape(self):
         return Scrape(read_url(self.metrics))
 
-    def family(self):
+    def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def processes(self):
-        return model_processes(self.family())
+        return model_processes(self.descendants())
 
     def model(self, name):
         return self.processes()[name]
 
     def regions(self):
-        """Its files in /dev/shm."""
+        """The server's shared-memory files in /dev/shm."""
         (prefix,) = re.findall(r"shm-region-prefix-name=(\S+)", " ".join(self.model("orchestrator").parent().cmdline()))
         return list(Path("/dev/shm").glob(f"{prefix}*"))
 
     @contextlib.contextmanager
     def leaving_nothing(self):
-        family, regions = self.family(), self.regions()
-        assert len(family) > 4 and regions
+        """Checks that the server's processes and shared memory are gone after the block."""
+        descendants, regions = self.descendants(), self.regions()
+        assert len(descendants) > 4 and regions
         yield
-        eventually(lambda: not any(map(is_alive, family)) and not any(region.exists() for region in regions), 20)
+        eventually(lambda: not any(map(is_alive, descendants)) and not any(region.exists() for region in regions), 20)

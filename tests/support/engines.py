@@ -1,17 +1,18 @@
-"""The engine over workers in this process."""
+"""Runs the engine over workers in this process."""
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from minedraft.checkpoints.workers import needs_of_partner, read_drafter, read_model
-from minedraft.drafters.loading import load_drafter, load_stepping
-from minedraft.engine.engine import Engine
-from minedraft.engine.intake import Intake
-from minedraft.engine.parameters import parse_parameters
-from minedraft.runtime.loading import load_at
-from minedraft.runtime.site import find_site
+from minedraft.checkpoints.workers import hidden_state_spec_of_partner, read_drafter, read_model
+from minedraft.drafters.loader import load_drafter, load_model_proposer
+from minedraft.engine.core import Engine
+from minedraft.engine.inputs.processor import InputProcessor
+from minedraft.protocol import NewRequest, SamplingParams, StateUpdate, VerifyBatch, VerifyCommand
+from minedraft.runtime.device import init_device
+from minedraft.runtime.loader import load_on_device
 from minedraft.settings import EngineSettings, WorkerSettings
 from minedraft.workers.drafter import DrafterWorker
 from minedraft.workers.verifier import VerifierWorker
@@ -25,51 +26,86 @@ def worker_settings(name, **changes):
     return WorkerSettings(**{"model": name, **usual, **changes})
 
 
-def load_worker(name, *, drafting=False, fuse=True, site=None, **changes):
-    """`site` has changes to where it runs, such as graphs on a CPU."""
+def load_worker(name, *, drafting=False, fuse=True, device_context=None, **changes):
+    """`device_context` overrides fields of the `DeviceContext`, for instance to use graphs on a CPU."""
     settings = worker_settings(name, **changes)
     if settings.method == "ngram":
         return DrafterWorker(load_drafter(settings))
-    place = replace(find_site(settings, drafting=drafting), **site or {})
+    place = replace(init_device(settings, drafting=drafting), **device_context or {})
     if drafting and fuse:
-        return DrafterWorker(load_stepping(place, read_drafter(settings, settings.partner)))
-    return VerifierWorker(load_at(place, read_model(settings), needs_of_partner(settings), fuse=fuse))
+        return DrafterWorker(load_model_proposer(place, read_drafter(settings, settings.partner)))
+    return VerifierWorker(
+        load_on_device(place, read_model(settings), hidden_state_spec_of_partner(settings), fuse=fuse)
+    )
 
 
-def load_with_head(target, head, method="auto", *, fuse=True, site=None, **changes):
+def load_with_head(target, head, method="auto", *, fuse=True, device_context=None, **changes):
     verifier, drafter = worker_settings(target, **changes), worker_settings(head, method=method, **changes)
     return (
-        load_worker(target, fuse=fuse, site=site, partner=drafter, **changes),
-        load_worker(head, drafting=True, site=site, method=method, partner=verifier, **changes),
+        load_worker(target, fuse=fuse, device_context=device_context, partner=drafter, **changes),
+        load_worker(head, drafting=True, device_context=device_context, method=method, partner=verifier, **changes),
     )
 
 
 class Described:
-    """A worker that admits to less than it has, so that one loaded model serves many tests."""
+    """Wraps a worker and changes what it reports about itself, so that one loaded model serves many tests."""
 
     def __init__(self, worker, **changes):
         self._worker = worker
         self._changes = changes
 
     def describe(self):
-        return msgspec.structs.replace(self._worker.describe(), **self._changes)
+        return changed_info(self._worker.describe(), **self._changes)
 
     def __getattr__(self, name):
         return getattr(self._worker, name)
 
 
+def changed_info(info, **changes):
+    """A smaller `num_blocks` applies to every cache group."""
+    info = msgspec.structs.replace(info, **changes)
+    groups = [
+        msgspec.structs.replace(group, num_blocks=min(group.num_blocks, info.num_blocks)) for group in info.cache_groups
+    ]
+    return msgspec.structs.replace(info, cache_groups=tuple(groups))
+
+
+def new_requests(prompts, samplings=None, tables=None, blocks_each=16):
+    """An update that resets a worker and puts prompt i in slot i, with its own blocks unless `tables` names them."""
+    update = StateUpdate(reset=True)
+    for slot, prompt in enumerate(prompts):
+        update.new_requests.append(NewRequest(slot, prompt, samplings[slot] if samplings else SamplingParams()))
+        table = tables[slot] if tables else range(slot * blocks_each, (slot + 1) * blocks_each)
+        update.new_blocks += [(0, slot, index, block) for index, block in enumerate(table)]
+    return update
+
+
+def verify(worker, rows, update, drafts=()):
+    """Runs one pass and waits for it."""
+    return worker.verify(VerifyCommand(VerifyBatch(rows, update)), drafts)
+
+
 @dataclass
 class Answer:
+    """Receives a request's outputs as soon as the engine announces them."""
+
     request: object = None
     outputs: list = field(default_factory=list)
+    error: Exception | None = None
 
-    def receive(self, request, output):
-        assert not (self.outputs and self.outputs[-1].final), "an output after the final one"
-        request.render(output)
-        self.outputs.append(output)
+    def receive(self, request, error):
+        assert not self.ended, "an output after the final one"
+        if error:
+            self.error = error
+        else:
+            self.outputs.append(request.take_output())
+
+    @property
+    def ended(self):
+        return bool(self.error or (self.outputs and self.outputs[-1].final))
 
     def deltas(self, choice=0):
-        return [output.deltas[choice] for output in self.outputs if output.deltas]
+        return [output.deltas[choice] for output in self.outputs]
 
     def ids_of(self, choice):
         return [token for delta in self.deltas(choice) for token in delta.token_ids]
@@ -91,15 +127,13 @@ class Answer:
         return self.deltas()[-1].finish_reason
 
     @property
-    def error(self):
-        return self.outputs[-1].error
-
-    @property
     def acceptance(self):
         return self.request.accepted_tokens / self.request.draft_tokens
 
 
-_intake = functools.cache(Intake)
+@functools.cache
+def _input_processor(info, share_prefixes, policy="fcfs"):
+    return InputProcessor(info, share_prefixes, EngineSettings(scheduling_policy=policy))
 
 
 class Harness:
@@ -110,15 +144,19 @@ class Harness:
         self.engine = Engine(
             settings, Described(verifier, device="cpu:0"), drafter and Described(drafter, device="cpu:1")
         )
-        self.intake = _intake(self.engine.verifier_info, settings.enable_prefix_caching)
+        self.input_processor = _input_processor(
+            self.engine.verifier_info, settings.enable_prefix_caching, settings.scheduling_policy
+        )
+        # These two come from measured times. Constants give a fixed mode the same steps on every machine.
+        self.engine.timer.min_lead = math.inf
+        self.engine.planner._prefill_ratio = lambda: 1.0
         self.scheduler = self.engine.scheduler
         self.metric = self.engine.recorder.metrics.get
 
     def submit(self, prompt, stream=True, **parameters):
         answer = Answer()
-        answer.request = self.intake.request(
-            "input_ids", prompt, parse_parameters({"temperature": 0, **parameters}), stream, answer.receive
-        )
+        parameters = self.input_processor.parameters({"temperature": 0, **parameters})
+        answer.request = self.input_processor.request("input_ids", prompt, parameters, stream, answer.receive)
         self.engine.add(answer.request)
         return answer
 
@@ -126,6 +164,7 @@ class Harness:
         for _ in range(count):
             if not self.scheduler.idle:
                 self.engine.step()
+                self.engine.tick(0)
                 self.scheduler.audit()
 
     def finish(self):

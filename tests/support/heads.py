@@ -1,9 +1,10 @@
-"""Tiny random heads in each published format, and what an independent implementation drafts with them.
+"""Tiny random heads in each published format, and the draft logits that an independent implementation gives for them.
 
-Weights come from their names, so that a stored case is only a config, shapes and the expected logits.
-fixtures/make_heads.py stores those whose implementation cannot be installed beside ours; transformers has the rest.
+Each weight is generated from its name, so a stored case needs only a config, shapes and the expected logits.
+fixtures/make_heads.py stores the cases whose implementation cannot be installed here. The others run in transformers.
 """
 
+import copy
 import functools
 import json
 import zlib
@@ -16,28 +17,32 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from minedraft.runtime.noise import gumbel_noise
-from support import models
+from minedraft.runtime.backends.noise import gumbel_noise
+from support import models, multimodal, sparse
 from support.engines import Harness
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 VOCAB_SIZE, HIDDEN, LAYERS, K, OUTPUT = 32, 32, 8, 3, 11
 SIZES = {"vocab_size": VOCAB_SIZE, "hidden_size": HIDDEN, "intermediate_size": 24, "max_position_embeddings": 256}
-# So hot that a random head is often right. No two sequences have a draft round at the same position.
+# At this temperature even a random head's drafts are often accepted.
 TEMPERATURE = 3.0
+# The lengths differ by more than OUTPUT, so a position identifies its sequence.
 PROMPTS = [[4 + (7 * index + length) % 28 for index in range(length)] for length in (3, 17, 31)]
-LIVE = ("dflash, transformers", "glm4_moe", "ernie4_5_moe", "gemma4", "gemma4, clustered")
+FROM_TRANSFORMERS = (
+    *("dflash, transformers", "glm4_moe", "ernie4_5_moe", "deepseek_v3", "qwen3.5", "qwen3.5 moe"),
+    *("gemma4", "gemma4, clustered"),
+)
 
 
 def weight(name, shape):
-    """Norms and biases are random too."""
-    chance = np.random.RandomState(zlib.crc32(name.encode()))
+    """A random tensor seeded by its name. Norms and biases are random too."""
+    rng = np.random.RandomState(zlib.crc32(name.encode()))
     if name in ("d2t", "t2d"):  # the reduced vocabulary lacks every fourth token
         kept = torch.arange(VOCAB_SIZE) % 4 != 1
         return kept if name == "t2d" else kept.nonzero()[:, 0] - torch.arange(shape[0])
     if name.endswith("token_ordering"):
-        return torch.from_numpy(chance.permutation(shape[0]))
-    values = torch.from_numpy(chance.standard_normal(shape)).float()
+        return torch.from_numpy(rng.permutation(shape[0]))
+    values = torch.from_numpy(rng.standard_normal(shape)).float()
     if len(shape) == 1:
         return values * 0.2 + (not name.endswith("bias"))
     return (
@@ -47,7 +52,8 @@ def weight(name, shape):
     )
 
 
-def filled(model, salt=""):
+def with_named_weights(model, salt=""):
+    """Fills the model's tensors by `weight`. `salt` makes them differ from another model's of the same names."""
     model.eval().requires_grad_(False)
     for name, tensor in model.state_dict().items():
         tensor.copy_(weight(name if name in ("d2t", "t2d") else salt + name, tuple(tensor.shape)))
@@ -56,50 +62,53 @@ def filled(model, salt=""):
 
 def target_model(family="llama", **changes):
     config = models.tiny_config(family, **{**SIZES, "num_hidden_layers": LAYERS, **changes})
-    return filled(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), "target.")
+    return with_named_weights(
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), "target."
+    )
 
 
-def pick(logits, seed, position):
+def sample(logits, seed, position):
     return int((logits / TEMPERATURE + gumbel_noise(torch.tensor([[seed, 0, position, 0]]), len(logits))[0]).argmax())
 
 
 def expected_drafts(target, draft):
-    """[position of the last committed token, depth, vocabulary + 1]: logits, then a stated confidence or NaN.
+    """Decodes PROMPTS with `target`, and records K drafts at each position.
 
-    `draft(tokens, drafts)` gives those two for the next draft.
+    `draft(tokens, drafts)` returns the next draft's logits and its confidence, or NaN if the head predicts none.
+    The result is [position of the last committed token, depth, the logits and then the confidence].
     """
     expected = torch.full((len(PROMPTS[-1]) + OUTPUT, K, VOCAB_SIZE + 1), torch.nan)
     for seed, prompt in enumerate(PROMPTS):
         tokens = list(prompt)
         for _ in range(OUTPUT - 2):
-            tokens.append(pick(target(torch.tensor([tokens])).logits[0, -1], seed, len(tokens)))
+            tokens.append(sample(target(torch.tensor([tokens])).logits[0, -1], seed, len(tokens)))
             drafts = []
             for row in expected[len(tokens) - 1]:
                 row[:-1], row[-1] = draft(tokens, drafts)
-                drafts.append(pick(row[:-1], seed, len(tokens) + len(drafts)))
+                drafts.append(sample(row[:-1], seed, len(tokens) + len(drafts)))
     return expected
 
 
-def remembered(function):
-    """Of a list of tokens."""
+def cached_by_tokens(function):
+    """Turns a function of a [1, tokens] tensor into a cached function of a list of tokens."""
     cached = functools.cache(lambda tokens: function(torch.tensor([tokens])))
     return lambda tokens: cached(tuple(tokens))
 
 
-def streams(target, **options):
-    """transformers' hidden states for all but the last of some tokens."""
-    return remembered(lambda tokens: target(tokens[:, :-1], output_hidden_states=True, **options).hidden_states)
+def target_hidden_states(target, **options):
+    """A function from a list of tokens to transformers' hidden states for all but the last."""
+    return cached_by_tokens(lambda tokens: target(tokens[:, :-1], output_hidden_states=True, **options).hidden_states)
 
 
-def chain(target, layer, head):
-    """`layer(features, tokens)` is run again over the whole sequence for each draft, with its own outputs appended."""
-    states = streams(target)
+def autoregressive_drafter(target, layer, head):
+    """A `draft` function that reruns `layer(hidden_states, tokens)` over the whole sequence for each draft."""
+    states = target_hidden_states(target)
 
     def draft(tokens, drafts):
-        features = states(tokens)[-1]
-        for made in range(len(drafts) + 1):
-            last = layer(features, torch.tensor([tokens[1:] + drafts[:made]]))[:, -1:]
-            features = torch.cat([features, last], dim=1)
+        hidden_states = states(tokens)[-1]
+        for depth in range(len(drafts) + 1):
+            last = layer(hidden_states, torch.tensor([tokens[1:] + drafts[:depth]]))[:, -1:]
+            hidden_states = torch.cat([hidden_states, last], dim=1)
         return head(last)[0, 0], torch.nan
 
     return draft
@@ -109,7 +118,7 @@ def chain(target, layer, head):
 class Case:
     target: str
     head: str
-    expected: object  # a function, since not every test needs it
+    expected: object  # a function that returns `expected_drafts`, which not every test needs
     method: str = "auto"
 
 
@@ -119,14 +128,13 @@ def stored():
 
 
 def names():
-    return [*stored(), *LIVE]
+    return [*stored(), *FROM_TRANSFORMERS]
 
 
 def build(name, folder):
-    if name in LIVE:
-        return (_muse if name.startswith("dflash") else _gemma if name.startswith("gemma") else _native_mtp)(
-            name, folder
-        )
+    """Saves the named case's target and head under `folder`."""
+    if name in FROM_TRANSFORMERS:
+        return {"dflas": _muse, "gemma": _gemma, "qwen3": qwen_mtp}.get(name[:5], _native_mtp)(name, folder)
     case, head = stored()[name], folder / "head"
     head.mkdir()
     tensors = {key: weight(source, tuple(shape)) for key, (source, *shape) in case["tensors"].items()}
@@ -153,7 +161,7 @@ def _muse(_name, folder):
         **layers,
         **ids,
     )
-    head, states = filled(transformers.MuseGlimmerAssistantModel(config)), streams(target)
+    head, states = with_named_weights(transformers.MuseGlimmerAssistantModel(config)), target_hidden_states(target)
     head.save_pretrained(folder / "head")
 
     def draft(tokens, drafts):
@@ -168,9 +176,10 @@ def _muse(_name, folder):
 
 
 def _native_mtp(family, folder):
-    """The layer is one that transformers saved, under the names that these checkpoints give it."""
-    glm = family == "glm4_moe"
-    sizes = {**(models.GLM if glm else models.ERNIE), "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    """Adds an MTP layer to a saved target, with the shapes of one of its decoder layers and the published names."""
+    glm = family != "ernie4_5_moe"  # DeepSeek-V3 has GLM's names
+    sizes = {"glm4_moe": models.GLM, "ernie4_5_moe": models.ERNIE, "deepseek_v3": sparse.DEEPSEEK}[family]
+    sizes = {**sizes, "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
     models.save(target_model(family, **sizes), folder)
     tensors = load_file(folder / "model.safetensors")
     source, layer = ("model.layers.1.", "model.layers.2.") if glm else ("model.layers.0.", "model.mtp_block.0.")
@@ -201,37 +210,64 @@ def _native_mtp(family, folder):
             target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
         mtp = MtpModel.from_pretrained(target).requires_grad_(False)
 
-        def layer(features, tokens):
+        def layer(hidden_states, tokens):
             positions = torch.arange(tokens.shape[1])[None] + 1
-            return mtp.forward_layer(0, features, positions, MtpCache(config=mtp.config), input_ids=tokens)
+            return mtp.forward_layer(0, hidden_states, positions, MtpCache(config=mtp.config), input_ids=tokens)
 
-        return expected_drafts(target, chain(target, layer, target.lm_head))
+        return expected_drafts(target, autoregressive_drafter(target, layer, target.lm_head))
 
     return Case(str(folder), str(folder), expected, "mtp")
 
 
+def qwen_mtp(name, folder):
+    """Saves a multimodal Qwen3.5 with an MTP layer. transformers has no such layer, so its modules are joined here."""
+    target = multimodal.tiny_wrapper(name, **SIZES)
+    models.save(target, folder)
+    text = target.model.language_model
+    norms = {key: copy.deepcopy(text.norm) for key in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    projection = torch.nn.Linear(2 * HIDDEN, HIDDEN, bias=False)
+    mtp = torch.nn.ModuleDict({**norms, "fc": projection, "layers": copy.deepcopy(text.layers[2:3])})
+    tensors = {f"mtp.{key}": each for key, each in with_named_weights(mtp).state_dict().items()}
+    if "moe" in name:  # published MTP layers have their experts one by one
+        gate_up, down = (tensors.pop(f"mtp.layers.0.mlp.experts.{part}_proj") for part in ("gate_up", "down"))
+        for part, stacked in zip(("gate", "up", "down"), (*gate_up.chunk(2, dim=1), down), strict=True):
+            tensors |= {f"mtp.layers.0.mlp.experts.{e}.{part}_proj.weight": x.clone() for e, x in enumerate(stacked)}
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors", {"format": "pt"})
+
+    def layer(hidden_states, tokens):
+        normed = mtp.pre_fc_norm_embedding(text.embed_tokens(tokens)), mtp.pre_fc_norm_hidden(hidden_states)
+        x, count = mtp.fc(torch.cat(normed, dim=-1)), tokens.shape[1]
+        mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
+        return mtp.norm(mtp.layers[0](x, text.rotary_emb(x, torch.arange(count)[None]), mask))
+
+    draft = autoregressive_drafter(target, layer, target.lm_head)
+    return Case(str(folder), str(folder), lambda: expected_drafts(target, draft), "mtp")
+
+
 def _gemma(name, folder):
     target = target_model("gemma4_text", **models.GEMMA4 | {"vocab_size_per_layer_input": VOCAB_SIZE})
-    own = {"hidden_size": 16, "num_hidden_layers": 2, "layer_types": models.GEMMA4["layer_types"][:2]}
-    own |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    assistant = {"hidden_size": 16, "num_hidden_layers": 2, "layer_types": models.GEMMA4["layer_types"][:2]}
+    assistant |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     clustered = name.endswith("clustered")
     config = transformers.Gemma4AssistantConfig(
-        text_config=models.tiny_config("gemma4_text", **SIZES | models.GEMMA4 | own),
+        text_config=models.tiny_config("gemma4_text", **SIZES | models.GEMMA4 | assistant),
         backbone_hidden_size=HIDDEN,
         use_ordered_embeddings=clustered,
         num_centroids=8,
         centroid_intermediate_top_k=6,
     )
-    head = filled(transformers.Gemma4AssistantForCausalLM(config))
+    head = with_named_weights(transformers.Gemma4AssistantForCausalLM(config))
     head.save_pretrained(folder / "head")
-    seen = remembered(lambda tokens: target(tokens[:, :-1], output_hidden_states=True, return_shared_kv_states=True))
+    target_outputs = cached_by_tokens(
+        lambda tokens: target(tokens[:, :-1], output_hidden_states=True, return_shared_kv_states=True)
+    )
 
     def draft(tokens, drafts):
-        feature, kv = seen(tokens).hidden_states[-1][:, -1:], seen(tokens).shared_kv_states
+        hidden_state, kv = target_outputs(tokens).hidden_states[-1][:, -1:], target_outputs(tokens).shared_kv_states
         for token in (tokens[-1], *drafts):
-            embedded = torch.cat([target.get_input_embeddings()(torch.tensor([[token]])), feature], dim=-1)
+            embedded = torch.cat([target.get_input_embeddings()(torch.tensor([[token]])), hidden_state], dim=-1)
             output = head(inputs_embeds=embedded, position_ids=torch.tensor([[len(tokens) - 1]]), shared_kv_states=kv)
-            feature, logits = output.last_hidden_state, output.logits[0, 0]
+            hidden_state, logits = output.last_hidden_state, output.logits[0, 0]
         # It fills the clusters that it did not choose with a value below all others.
         return logits.masked_fill(logits == logits.min(), -torch.inf) if clustered else logits, torch.nan
 
@@ -239,7 +275,7 @@ def _gemma(name, folder):
 
 
 def run(pair, mode="parallel", **settings):
-    """The three prompts together, with their prefill in chunks."""
+    """Generates from the three prompts at once, with chunked prefill."""
     harness = Harness(*pair, mode, K, **{"max_num_seqs": 4, "max_num_batched_tokens": 16, **settings})
     answers = [
         harness.submit(prompt, max_tokens=OUTPUT, ignore_eos=True, temperature=TEMPERATURE, seed=seed)
@@ -250,24 +286,32 @@ def run(pair, mode="parallel", **settings):
 
 
 def check_served(served, oracle, modes=("parallel",)):
-    """Greedy and seeded, each mode gives `plain`'s tokens, and those are transformers' own."""
+    """Checks that each mode gives transformers' tokens, greedy and seeded, and that each fixed mode drafts.
+
+    `auto` decides from measured times, so it may rightly draft nothing here. It runs first, so the fixed modes must
+    draft from the caches that it leaves. tests/engine/test_heads.py checks `auto` with costs that make it draft.
+    """
     from minedraft_client import Client
 
-    asked = [
-        (prompt, each) for prompt in PROMPTS for each in ({"temperature": 0}, {"temperature": TEMPERATURE, "seed": 5})
-    ]
-    tokens = {}
-    with Client(served.grpc, timeout=120) as client, ThreadPoolExecutor(len(asked)) as pool:
-        for mode in (*modes, "plain"):
+    samplings = ({"temperature": 0}, {"temperature": TEMPERATURE, "seed": 5})
+    requests = [(prompt, parameters) for prompt in PROMPTS for parameters in samplings]
+    fixed_modes = [mode for mode in modes if mode != "auto"]
+    assert fixed_modes
+    answers = {}
+    with Client(served.grpc, timeout=120) as client, ThreadPoolExecutor(len(requests)) as pool:
+
+        def generate(request):
+            return client.generate(request[0], max_tokens=24, ignore_eos=True, **request[1])
+
+        for mode in (*(["auto"] if "auto" in modes else []), *fixed_modes, "plain"):
             served.probe.control(mode=mode)
-            answers = list(
-                pool.map(lambda each: client.generate(each[0], max_tokens=24, ignore_eos=True, **each[1]), asked)
-            )
-            tokens[mode] = [answer.token_ids for answer in answers]
-            accepted, drafted = (
-                sum(getattr(each, name) for each in answers) for name in ("accepted_tokens", "draft_tokens")
-            )
-            assert mode == "auto" or (not drafted if mode == "plain" else 0 < accepted < drafted)
-    assert all(own == tokens["plain"] for own in tokens.values())
-    for (prompt, parameters), own in zip(asked, tokens["plain"], strict=True):
-        oracle.check(prompt, own, **parameters)
+            answers[mode] = list(pool.map(generate, requests))
+
+    for (prompt, parameters), plain in zip(requests, answers["plain"], strict=True):
+        oracle.check(prompt, plain.token_ids, **parameters)
+        assert not plain.draft_tokens
+    for mode in modes:
+        assert [each.token_ids for each in answers[mode]] == [each.token_ids for each in answers["plain"]], mode
+    for mode in fixed_modes:
+        accepted = sum(each.accepted_tokens for each in answers[mode])
+        assert 0 < accepted < sum(each.draft_tokens for each in answers[mode]), mode

@@ -50,7 +50,7 @@ ERNIE = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}
 
 
 def byte_tokenizer():
-    """One token for each byte, so random tokens are mostly broken UTF-8."""
+    """A tokenizer with one token for each byte, so random tokens are mostly invalid UTF-8."""
     tokens = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -65,21 +65,20 @@ def tiny_config(family="llama", **changes):
     return transformers.AutoConfig.for_model(family, **{**sizes, **ids, "tie_word_embeddings": False, **changes})
 
 
-def tiny_model(config, seed=0):
-    """Norms and biases are random too, and the logits are steep, so that a broken cache cannot hide."""
+def tiny_model(config, seed=0, auto_class=transformers.AutoModelForCausalLM):
+    """A random model, norms and biases included. Its logits have a std of 3, so a wrong KV cache changes its tokens."""
     torch.manual_seed(seed)
-    model = (
-        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    )
+    model = auto_class.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.15)
-    model.get_output_embeddings().weight *= 3 / model(torch.arange(4, 40)[None]).logits.std()
+    tokens = torch.arange(4, min(40, config.get_text_config().vocab_size))
+    model.get_output_embeddings().weight *= 3 / model(tokens[None]).logits.std()
     model.generation_config.eos_token_id = EOS_IDS
     return model
 
 
 def blurred(model, amount=0.012):
-    """A drafter that is right a little more often than not."""
+    """A copy of `model` with noisy weights: a drafter that is right a little more than half of the time."""
     torch.manual_seed(1)
     drafter = copy.deepcopy(model)
     for parameter in drafter.parameters():

@@ -1,4 +1,4 @@
-"""What the output must be, by transformers alone: its eager model in float32, and its logit processors."""
+"""The expected output, from transformers' eager model in float32 and its logit processors."""
 
 from collections import Counter
 
@@ -6,17 +6,15 @@ import torch
 import transformers
 
 from minedraft.checkpoints.hub import fetch
-from minedraft.runtime.noise import gumbel_noise
+from minedraft.runtime.backends.noise import gumbel_noise
 
 NEAR_TIE = 1e-5
 
 
 class Oracle:
-    def __init__(self, name):
+    def __init__(self, name, auto_class=transformers.AutoModelForCausalLM):
         folder = fetch(name)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
-        )
+        self.model = auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         self.model.eval().requires_grad_(False)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         eos = self.model.generation_config.eos_token_id
@@ -35,14 +33,14 @@ class Oracle:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def greedy_all(self, prompts, count):
-        """As `greedy`, in one batch, which reads a large model's weights once for all."""
+        """Like `greedy`, for several prompts in one batch, which is faster for a large model."""
         if missing := [prompt for prompt in prompts if len(self._greedy.get((tuple(prompt), True), [])) < count]:
             for prompt, ids in zip(missing, self._generate(missing, count, ignore_eos=True), strict=True):
                 self._greedy[tuple(prompt), True] = ids
         return [self.greedy(prompt, count) for prompt in prompts]
 
     def greedy(self, prompt, count, ignore_eos=True):
-        """transformers' own `generate`."""
+        """The greedy tokens from transformers' `generate`, cached."""
         known = self._greedy.get((tuple(prompt), ignore_eos), [])
         if len(known) < count:
             known = self._greedy[tuple(prompt), ignore_eos] = self._generate([prompt], count, ignore_eos)[0]
@@ -61,11 +59,11 @@ class Oracle:
         return output[:, width:].tolist()
 
     def logits(self, prompt, output):
-        """For each output token, given everything before it."""
+        """The logits that predict each output token."""
         return self.model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits[0]
 
     def check(self, prompt, output, choice=0, margin=NEAR_TIE, **parameters):
-        """Each token is the one that plain decoding picks after those before it; so the whole output is plain's."""
+        """Asserts that each token is the one plain decoding samples after the earlier ones, within `margin`."""
         assert output
         for index, (token, logits) in enumerate(zip(output, self.logits(prompt, output), strict=True)):
             scores = self.processed(logits, prompt, output[:index], **parameters)
@@ -77,6 +75,7 @@ class Oracle:
             assert scores[token] >= scores.max() - margin, f"token {index} is {token}, not {int(scores.argmax())}"
 
     def processed(self, logits, prompt, output, **given):
+        """Applies the biases, penalties, temperature and filters in `given` to one row of logits."""
         scores, ids = logits.clone()[None], torch.tensor([prompt + output])
         for token, bias in given.get("logit_bias", {}).items():
             scores[0, int(token)] += bias

@@ -1,4 +1,4 @@
-"""JSON schemas that even a random model soon completes."""
+"""JSON schemas that allow only short values, so that even a random model completes them quickly."""
 
 _WORD = {"type": "string", "maxLength": 6}
 

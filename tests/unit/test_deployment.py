@@ -1,4 +1,4 @@
-"""What the flags turn into for GPUs and drafters, and the files that ship them."""
+"""The settings that flags give for GPUs and drafters, KV pool sizes on GPUs, and the files in deploy/."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def four_heads(tmp_path_factory):
 
 
 def exported(folder, *flags):
-    """For each model: its instance group's kind and GPUs, and its parameters."""
+    """Runs `minedraft export`. Returns each model's instance kind, GPUs and parameters, by its name."""
     assert main(["export", str(folder), *map(str, flags)]) == 0
     found = {}
     for path in folder.glob("*/config.pbtxt"):
@@ -61,7 +61,9 @@ def exported(folder, *flags):
         ),
     ],
 )
-def test_exports_place_each_model(tmp_path, monkeypatch, four_heads, gpus, flags, verifier, drafter, shared):
+def test_an_export_puts_each_model_on_the_right_devices(
+    tmp_path, monkeypatch, four_heads, gpus, flags, verifier, drafter, shared
+):
     monkeypatch.setattr(deployment_module, "gpu_count", lambda: gpus)
     found = exported(tmp_path, "--model", four_heads, "--draft-model", four_heads, *flags.split())
     assert (*found["verifier"][:2], found["verifier"][2].get("device")) == verifier and found["drafter"][:2] == drafter
@@ -94,7 +96,7 @@ def test_the_gpu_settings_reach_both_workers(tmp_path, four_heads):
     [
         (
             f"--model {models.SMALL} --target-device cpu -tp 2",
-            "9 attention heads and 3 KV heads do not both divide by 2; choose from 1, 3",
+            "9 attention heads and 3 KV heads do not both divide by 2; choose from 1, 3, 9",
         ),
         (
             f"--model {models.MEDIUM} --target-device cuda:0-3",
@@ -110,7 +112,7 @@ def test_the_gpu_settings_reach_both_workers(tmp_path, four_heads):
         ('--speculative-config {"rejection_sample_method":"synthetic"}', "is not supported"),
     ],
 )
-def test_bad_flags(flags, message):
+def test_bad_flags_are_refused_with_the_reason(flags, message):
     with pytest.raises(StartupError, match=message):
         resolve(deployment(*flags.split()))
 
@@ -119,22 +121,17 @@ def test_bad_flags(flags, message):
     ("family", "changes", "flags", "message"),
     [
         ("phi3", {}, "-tp 2", "no plan that splits the attention of 'phi3' by head"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "-tp 2", "its awq weights cannot be split"),
-        (
-            "qwen3_5_text",
-            {},
-            '--speculative-config {"method":"mtp"}',
-            "recurrent layers, whose state cannot be rolled back",
-        ),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "-tp 2", "its hqq weights cannot be split"),
+        ("qwen3_next", {}, '--speculative-config {"method":"mtp"}', "recurrent layers of another kind than Qwen3.5's"),
     ],
 )
-def test_models_that_cannot_be_served_so(tmp_path, family, changes, flags, message):
+def test_a_model_that_does_not_support_the_flags_is_refused(tmp_path, family, changes, flags, message):
     models.tiny_config(family, **changes).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=message):
         resolve(deployment("--model", tmp_path, "--target-device", "cpu", *flags.split()))
 
 
-def test_the_method_and_a_blocks_k_come_from_the_checkpoint(tmp_path):
+def test_the_method_and_a_block_drafters_k_come_from_the_checkpoint(tmp_path):
     case = heads.build("dspark", tmp_path)
     flags = "--model", case.target, "--draft-model", case.head
     found = resolve(deployment(*flags))
@@ -175,9 +172,9 @@ def test_a_gpus_pool_takes_what_is_free_within_the_utilisation(eight_billion):
     settings, architecture = eight_billion
     token = sizing.token_bytes(settings, architecture)
     assert token == 2 * 36 * 8 * 128 * 2
-    room = sizing.gpu_room(settings, sizing.GpuMemory(80 * GB, 50 * GB, 16 * GB, 2 * GB), token, None)
+    room = sizing.gpu_cache_bytes(settings, sizing.GpuMemory(80 * GB, 50 * GB, 16 * GB, 2 * GB), token, None)
     assert room == pytest.approx(40 * GB)  # another program holds 14 GB
-    assert sizing.size_pool(settings, architecture, room, drafting=False).num_blocks == room // (16 * token)
+    assert sizing.size_cache(settings, architecture, room, drafting=False).num_blocks == room // (16 * token)
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -186,7 +183,7 @@ def test_two_workers_on_one_gpu_get_equal_pools_whichever_is_first(eight_billion
     free, tokens = 80 * GB - 17 * GB, []
     for index in (first, 1 - first):
         own = workers[index]
-        room = sizing.gpu_room(
+        room = sizing.gpu_cache_bytes(
             eight_billion[0], sizing.GpuMemory(80 * GB, free, own.weight_bytes, GB), own.token_bytes, workers[1 - index]
         )
         free, tokens = free - room, [*tokens, room / own.token_bytes]
@@ -199,10 +196,10 @@ def test_what_does_not_fit_is_reported_with_the_numbers(eight_billion):
         sizing.check_weights_fit(settings, "cuda:0", 16.4 * GB, 15.5 * GB, 16 * GB)
     long = WorkerSettings(model="8B", device="cuda:0", max_model_len=40960)
     with pytest.raises(StartupError, match=r"needs 6.0 GB and 2.0 GB is free.*--gpu-memory-utilization"):
-        sizing.size_pool(long, architecture, 2 * GB, drafting=False)
+        sizing.size_cache(long, architecture, 2 * GB, drafting=False)
 
 
-def test_the_images_command_and_the_manifests_agree_with_the_product():
+def test_the_dockerfile_and_the_manifests_use_valid_flags_and_matching_ports():
     dockerfile = (DEPLOY / "Dockerfile").read_text()
     program, *entry = json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1])
     workload, service = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
@@ -220,4 +217,5 @@ def test_the_images_command_and_the_manifests_agree_with_the_product():
     probe = build_parser().parse_args(container["readinessProbe"]["exec"]["command"][1:])
     assert probe.url.endswith(f":{flags.http_port}") and probe.metrics_url.endswith(f":{flags.metrics_port}")
     assert {port["targetPort"] for port in service["spec"]["ports"]} == set(ports)
+    assert 'ENV NVIDIA_REQUIRE_CUDA="cuda>=13.0"' in dockerfile and "driver 580" in dockerfile
     assert re.search(r"^USER (\d+)", dockerfile, re.MULTILINE)[1] == str(pod["securityContext"]["runAsUser"]) != "0"

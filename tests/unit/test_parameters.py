@@ -1,14 +1,16 @@
+"""Parsing and validating a request's sampling parameters."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minedraft.engine.parameters import SamplingParameters, parse_parameters
+from minedraft.engine.inputs.parameters import SamplingParameters, parse_parameters
 from minedraft.errors import InvalidRequestError
 from minedraft_client import Parameters
 
 
 @pytest.mark.parametrize(
-    ("sent", "meant"),
+    ("sent", "expected"),
     [
         (
             {"max_tokens": "100", "min_tokens": "100", "temperature": "0.5"},
@@ -48,15 +50,15 @@ from minedraft_client import Parameters
         ({"logprobs": False}, {}),
     ],
 )
-def test_what_real_clients_send_is_understood(sent, meant):
-    assert parse_parameters(sent) == SamplingParameters(**meant)
+def test_aliases_strings_and_neutral_values_are_accepted(sent, expected):
+    assert parse_parameters(sent) == SamplingParameters(**expected)
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
         *(("temperature", value) for value in (-1, "hot", "nan", "inf", [1])),
-        *(("max_tokens", value) for value in (0, 1.5, "")),
+        *(("max_tokens", value) for value in (-1, 1.5, "")),
         *(("logit_bias", value) for value in ({"x": 1}, {"-1": 1}, {"1": 101}, "{", [1])),
         ("top_p", 0),
         ("top_p", 1.1),
@@ -76,13 +78,15 @@ def test_what_real_clients_send_is_understood(sent, meant):
         ("chat_template_kwargs", []),
         ("temprature", 1),
         ("best_of", 3),
-        ("bad_words", ["x"]),
+        *(("bad_words", value) for value in ([5], ["x" * 257], ["x"] * 1025)),
+        *(("allowed_token_ids", value) for value in ([-1], "[", ["x"])),
+        *(("priority", value) for value in (0.5, 2**63, "high")),
+        *(("cache_salt", value) for value in ("", 5, "x" * 1025)),
         ("use_beam_search", True),
-        ("lora_name", "a"),
-        ("prompt_logprobs", 0),
+        ("prompt_logprobs", 21),
     ],
 )
-def test_a_bad_value_is_refused_by_name(name, value):
+def test_a_bad_value_raises_an_error_that_names_the_parameter(name, value):
     with pytest.raises(InvalidRequestError, match=f"^{name} "):
         parse_parameters({name: value})
 
@@ -94,12 +98,23 @@ json_values = st.recursive(
 
 
 @given(name=st.sampled_from([*SamplingParameters.__struct_fields__, "best_of", "echo"]), value=json_values)
-def test_any_json_is_accepted_or_refused_by_name(name, value):
+def test_any_json_value_is_accepted_or_raises_an_error_that_names_the_parameter(name, value):
     try:
         assert isinstance(parse_parameters({name: value}), SamplingParameters)
     except InvalidRequestError as error:
         assert name in str(error)
 
 
-def test_the_client_knows_every_parameter():
-    assert set(Parameters.__annotations__) == {*SamplingParameters.__struct_fields__, "response_format", "id"}
+def test_the_client_declares_the_same_parameters_as_the_server():
+    others = "response_format", "reasoning_tags", "id", "return_prompt_tokens"
+    assert set(Parameters.__annotations__) == {*SamplingParameters.__struct_fields__, *others}
+
+
+def test_an_error_does_not_repeat_a_huge_number_in_full():
+    with pytest.raises(InvalidRequestError, match=r"min_tokens \(9{40}\) exceeds max_tokens \(5\)"):
+        parse_parameters({"min_tokens": int("9" * 900), "max_tokens": 5})
+
+
+def test_an_error_does_not_repeat_a_long_path_in_full():
+    with pytest.raises(InvalidRequestError, match=r"^logit_bias is not valid JSON: .{200}$"):
+        parse_parameters({"logit_bias": "[" * 300 + "1e999" + "]" * 300})

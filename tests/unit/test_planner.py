@@ -1,12 +1,12 @@
-"""`auto`, `ahead` and trimming on simulated costs: deterministic, with no clock involved."""
+"""Tests `auto`, `ahead` and trimming on simulated costs. No real clock is involved, so they are deterministic."""
 
 import msgspec
 import pytest
 
 from minedraft.bench.simulation import SimulatedWorker, Simulation, Traffic
-from minedraft.protocol import Needs
-from minedraft.scheduling.costs import CostLearner, CostProfile, Work
-from minedraft.scheduling.planner import Planner
+from minedraft.protocol import HiddenStateSpec
+from minedraft.scheduling.planner.costs import CostLearner, CostProfile, Work
+from minedraft.scheduling.planner.planner import Planner
 from minedraft.scheduling.scheduler import Scheduler
 from minedraft.scheduling.sequence import Sequence
 from minedraft.scheduling.step import Mode, Plan
@@ -49,17 +49,47 @@ def test_auto_keeps_up_on_one_device_and_with_a_confidence_that_says_nothing(con
     assert simulation("auto", shared=True).run(load).throughput >= 0.95 * best_fixed(load, shared=True)
 
 
+@pytest.mark.parametrize("concurrency", [4, 8, 16])
+def test_auto_learns_costs_that_rise_in_steps_of_a_tile(concurrency):
+    # Like AMX: each 16 rows cost the same, however few of them are used.
+    steps = [(rows, 0.05 + 0.06 * tiles) for tiles in range(1, 17) for rows in (16 * tiles - 15, 16 * tiles)]
+    curves = steps, [(1, 0.003), (8, 0.0035), (128, 0.03)]
+    workers = [SimulatedWorker(CostProfile(curve, slowdown=2.0), "cpu:0-1") for curve in curves]
+    load = Traffic(concurrency, 3 * concurrency, 32, 64, 0.7)
+
+    def served(mode, k):
+        return Simulation(EngineSettings(mode=mode, num_speculative_tokens=k, max_num_batched_tokens=128), *workers)
+
+    auto = served("auto", MOST_K)
+    auto.run(load, seed=1)
+    assert auto.run(load).throughput >= 0.98 * max(served("sequential", k).run(load).throughput for k in (1, 2, 3))
+
+
+@pytest.mark.parametrize("concurrency", [2, 4])
+def test_auto_keeps_up_where_a_pass_turns_compute_bound_after_a_few_tokens(concurrency):
+    # A 1.7B target and a 135M drafter on two cores with AVX2.
+    curves = [(1, 0.123), (4, 0.135), (6, 0.149), (8, 0.18), (128, 2.29)], [(1, 0.0115), (4, 0.013), (128, 0.21)]
+    workers = [SimulatedWorker(CostProfile(curve, slowdown=2.0), "cpu:0-1") for curve in curves]
+
+    def seconds(mode, k):
+        served = Simulation(EngineSettings(mode=mode, num_speculative_tokens=k), *workers)
+        return sum(served.run(Traffic(concurrency, concurrency, 64, 64, 0.75), seed).seconds for seed in range(12))
+
+    assert min(seconds("sequential", k) for k in (1, 2, 3)) >= 0.995 * seconds("auto", MOST_K)
+
+
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("concurrency", [1, 4, 16, 64, 256])
 def test_a_useless_drafter_costs_little(concurrency, shared):
-    """Field case 30."""
     load = traffic(concurrency, acceptance=0, honest_confidence=False)
     assert simulation("auto", shared=shared).run(load).throughput >= 0.95 * simulation("plain").run(load).throughput
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_useless_head_is_fed_only_where_that_costs_the_verifier_nothing(shared):
-    head = msgspec.structs.replace(SimulatedWorker(DRAFTER, f"cuda:{int(not shared)}").info(), needs=Needs(final="all"))
+def test_a_useless_head_gets_hidden_states_only_where_that_costs_the_verifier_nothing(shared):
+    head = msgspec.structs.replace(
+        SimulatedWorker(DRAFTER, f"cuda:{int(not shared)}").info(), hidden_state_spec=HiddenStateSpec(final="all")
+    )
     infos = SimulatedWorker(VERIFIER, "cuda:0").info(), head
     scheduler = Scheduler(EngineSettings(), *infos)
     planner = Planner(EngineSettings(), scheduler, *infos)
@@ -67,6 +97,20 @@ def test_a_useless_head_is_fed_only_where_that_costs_the_verifier_nothing(shared
     scheduler.add(Sequence([1], 100))
     scheduler.admit()
     assert planner.plan() == Plan(Mode.PLAIN, drafter_off=shared)
+
+
+@pytest.mark.parametrize("takes_turns", [False, True])
+def test_auto_does_not_overlap_workers_that_take_turns_on_one_gpu(takes_turns):
+    verifier, drafter = (SimulatedWorker(costs, "cuda:0").info() for costs in (VERIFIER, DRAFTER))
+    infos = msgspec.structs.replace(verifier, takes_turns=takes_turns), drafter
+    scheduler = Scheduler(EngineSettings(), *infos)
+    planner = Planner(EngineSettings(), scheduler, *infos)
+    for learner, costs in ((planner.verifier, VERIFIER), (planner.drafter, DRAFTER)):
+        learner.profile = costs  # with no slowdown, so that an overlap looks free
+    for token in range(32):
+        scheduler.add(Sequence([token], 100))
+    scheduler.admit()
+    assert (planner.plan().mode is Mode.SEQUENTIAL) == takes_turns
 
 
 @pytest.mark.parametrize(("left", "drafted"), [(4, False), (400, True)])
@@ -81,8 +125,8 @@ def test_on_shared_cores_the_drafter_catches_up_only_where_that_pays(left, draft
     scheduler.admit()
     for sequence, length in ((fresh, 2), (behind, 200)):
         sequence.tokens += [3] * (length - 1)
-        sequence.target.computed = length - 1
-    call = scheduler.schedule(planner.plan()).draft
+        sequence.target.num_computed = sequence.target.num_scheduled = length - 1
+    call = scheduler.schedule_draft(planner.plan())
     assert fresh in call.sequences and (behind in call.sequences) == drafted
 
 
@@ -96,7 +140,6 @@ def test_speculation_returns_when_the_drafter_becomes_useful():
 
 @pytest.mark.parametrize("concurrency", [80, 96, 112])
 def test_no_cliff_and_no_flapping_where_drafting_stops_paying(concurrency):
-    """Field case 31."""
     load = Traffic(concurrency, 4 * concurrency, 32, 64, 0.75)
     outcome = simulation("auto", shared=True).run(load)
     assert outcome.throughput >= min(
@@ -119,14 +162,10 @@ def test_a_wrong_guess_costs_no_more_than_sequential_and_a_right_one_gains(concu
 
 def test_one_budget_goes_to_the_likeliest_drafts():
     confidences = [[0.9, 0.9, 0.9], [0.2, 0.99, 0.99], [], [0.8, 0.1]]
-    assert trim(confidences, Plan(Mode.PARALLEL, 3), 4, most=99) == [3, 3, 0, 2]
-    assert trim(confidences, Plan(Mode.PARALLEL, 3), 4, most=4) == [3, 0, 0, 1]
-    assert trim(confidences, Plan(Mode.PARALLEL, 3, budget=lambda _tokens, rows, _chances: 2 * rows), 4, most=99) == [
-        3,
-        2,
-        0,
-        1,
-    ]
+    assert trim(confidences, Plan(Mode.PARALLEL, 3), 4, max_drafts=99) == ([3, 3, 0, 2], 0)
+    assert trim(confidences, Plan(Mode.PARALLEL, 3), 4, max_drafts=4) == ([3, 0, 0, 1], 0)
+    two_each = Plan(Mode.PARALLEL, 3, budget=lambda _tokens, rows, _survivals: 2 * rows)
+    assert trim(confidences, two_each, 4, max_drafts=99) == ([3, 2, 0, 1], pytest.approx(0.2 * 0.99 * 0.99))
 
 
 def test_extra_drafts_raise_the_tokens_that_one_budget_yields():

@@ -1,4 +1,4 @@
-"""Everything that stops a start does so with one message; and what the flags turn into."""
+"""A start that cannot succeed fails with one clear line; devices and model repositories follow the flags."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from minedraft.checkpoints.hub import fetch
 from minedraft.cli.main import main
 from minedraft.errors import StartupError
 from minedraft.launch.installation import check_platform, find_libpython
-from minedraft.launch.placement import place
+from minedraft.launch.placement import choose_devices
 from minedraft.launch.repository import read_config, template_repository, write_repository
 from minedraft.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, EngineSettings, WorkerSettings, from_parameters
 from support.servers import deployment
@@ -28,6 +28,8 @@ FREE_PORTS = ("--http-port", 0, "--grpc-port", 0, "--metrics-port", 0)
 
 @pytest.fixture
 def refusal(capsys):
+    """A function that runs `minedraft serve`, checks that it fails with one line, and returns that line."""
+
     def start(*flags):
         assert main(["serve", *map(str, FREE_PORTS + flags)]) == 1
         lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("fetching")]
@@ -47,7 +49,7 @@ def refusal(capsys):
         (("--target-device", "gpu0"), "'gpu0' is not a device"),
         (("--num-kv-blocks", 4), "too small for one request: 4 blocks of 16 hold 64 tokens and the context is 8448"),
         (("--max-model-len", 9000), "beyond the 8448 positions"),
-        (("--num-kv-blocks", 10**10), "Too little memory for the KV pool"),
+        (("--num-kv-blocks", 10**10), "Too little memory for the KV cache"),
         (("--mode", "parallel"), "needs a drafter"),
         (("--max-num-seqs", 9, "--max-num-batched-tokens", 8), "must be at least max_num_seqs"),
         (("--speculative-config", '{"method": "medusa"}'), 'method="medusa" is not supported'),
@@ -58,22 +60,22 @@ def refusal(capsys):
         ),
     ],
 )
-def test_bad_settings(refusal, tiny_folders, flags, message):
+def test_a_bad_setting_is_reported_in_one_line(refusal, tiny_folders, flags, message):
     assert message in refusal("--model", tiny_folders[0], *flags)
 
 
-def test_a_busy_port(refusal, tiny_folders):
+def test_a_port_in_use_is_reported(refusal, tiny_folders):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"Port {port} is in use" in refusal("--model", tiny_folders[0], "--grpc-port", port)
 
 
-def test_too_little_memory(refusal, tiny_folders, monkeypatch):
+def test_too_little_memory_is_reported_with_the_amount_needed(refusal, tiny_folders, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 300_000_000)
     assert "Too little memory: the models need about 0.8 GB" in refusal("--model", tiny_folders[0])
 
 
-def test_case_9_a_drafter_with_another_vocabulary(refusal, tiny_folders, tmp_path):
+def test_a_drafter_with_another_vocabulary_is_refused(refusal, tiny_folders, tmp_path):
     file = shutil.copytree(tiny_folders[1], tmp_path / "drafter") / "tokenizer.json"
     tokenizer = json.loads(file.read_text())
     vocabulary = tokenizer["model"]["vocab"]
@@ -84,7 +86,7 @@ def test_case_9_a_drafter_with_another_vocabulary(refusal, tiny_folders, tmp_pat
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Refuses as the real hub does. Its one model comes as from a mirror that lists a commit which it lacks."""
+    """A local model hub with the real one's errors. Its one model lists a newer commit than it has files for."""
 
     HELD = "a" * 40
     FILES = ("config.json", "model.safetensors")
@@ -141,11 +143,11 @@ def hub(monkeypatch, tmp_path):
         ("someone/empty", "it has no config.json"),
     ],
 )
-def test_the_hubs_refusals(refusal, hub, name, message):
+def test_hub_errors_are_explained(refusal, hub, name, message):
     assert message in refusal("--model", name)
 
 
-def test_a_mirror_that_lags_its_listing_and_then_no_network(hub, monkeypatch):
+def test_a_model_is_fetched_from_an_outdated_mirror_and_then_found_offline(hub, monkeypatch):
     folder = fetch("someone/mirrored")
     assert (folder.name, sorted(os.listdir(folder))) == (Hub.HELD, list(Hub.FILES))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -161,18 +163,18 @@ def test_a_mirror_that_lags_its_listing_and_then_no_network(hub, monkeypatch):
         (("Linux", "x86_64", (3, 11), ("", "")), "needs glibc 2.35"),
     ],
 )
-def test_unsupported_platforms(found, message):
+def test_an_unsupported_platform_is_refused(found, message):
     with pytest.raises(StartupError, match=message):
         check_platform(*found)
 
 
-def test_another_system_gets_that_message_before_anything_needs_linux(refusal, monkeypatch):
+def test_the_platform_is_checked_before_any_linux_only_call(refusal, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity")
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     assert "Triton runs on Linux" in refusal()
 
 
-def test_a_python_without_its_shared_library(tmp_path):
+def test_a_missing_libpython_is_reported_with_the_remedy(tmp_path):
     with pytest.raises(StartupError, match=r"needs libpython3.*apt-get install"):
         find_libpython([tmp_path])
 
@@ -194,7 +196,7 @@ def test_a_containers_cpu_limit_caps_the_threads(tmp_path, files, cores):
     assert machine.thread_count((5000, 5001, 5002), tmp_path) == (3 if cores == math.inf else 1)
 
 
-def test_a_containers_memory_limit_counts(tmp_path):
+def test_a_containers_memory_limit_caps_the_available_memory(tmp_path):
     (tmp_path / "memory.max").write_text("1000")
     (tmp_path / "memory.stat").write_text("anon 300\nfile 600\n")
     assert machine.available_memory(tmp_path) == 700
@@ -217,10 +219,11 @@ def test_a_containers_memory_limit_counts(tmp_path):
         (4, 2, "auto", ("cuda:0,1", None), ("cuda:0,1", "cuda:1")),
     ],
 )
-def test_placement(monkeypatch, cores, gpus, mode, asked, placed):
+def test_devices_are_chosen_from_the_machine_and_the_flags(monkeypatch, cores, gpus, mode, asked, placed):
     monkeypatch.setattr(machine, "allowed_cores", lambda: tuple(range(cores)))
     monkeypatch.setattr(machine, "cpu_limit", lambda: math.inf)
-    assert tuple(map(str, place(*asked, mode=mode, drafting=True, gpus=gpus))) == placed
+    monkeypatch.setattr("minedraft.topology._read_list", lambda path: set())
+    assert tuple(map(str, choose_devices(*asked, mode=mode, drafting=True, gpus=gpus))) == placed
 
 
 def parameters_in(path):
@@ -254,7 +257,7 @@ def test_an_export_holds_its_settings_and_devices(tmp_path):
 def test_the_committed_repository_agrees_with_itself_and_with_the_defaults():
     root = template_repository()
     orchestrator, oneshot = (read_config(root / name / "config.pbtxt") for name in ("orchestrator", "oneshot"))
-    assert (list(orchestrator.input), orchestrator.output) == (oneshot.input[:-1], oneshot.output)  # but max_tokens
+    assert (list(orchestrator.input), orchestrator.output) == (oneshot.input[:-1], oneshot.output)  # max_tokens is last
     assert from_parameters(EngineSettings, parameters_in(root / "orchestrator/config.pbtxt")) == EngineSettings(
         served_model_name=DEFAULT_MODEL
     )
@@ -271,14 +274,14 @@ def test_the_committed_repository_agrees_with_itself_and_with_the_defaults():
         )
 
 
-def test_a_repository_from_a_later_release_says_so():
+def test_a_repository_from_a_later_release_is_refused_with_its_format():
     with pytest.raises(StartupError, match="has format 2"):
         from_parameters(EngineSettings, {"format_version": "2"})
 
 
 def test_every_flag_is_documented(capsys):
     pages = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    for command in ("serve", "generate", "chat", "export", "bench", "plan", "train-head"):
+    for command in ("serve", "check", "generate", "chat", "export", "bench", "plan", "train-head"):
         with pytest.raises(SystemExit):
             main([command, "--help"])
         flags = {

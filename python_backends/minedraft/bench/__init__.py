@@ -1,1 +1,1 @@
-"""Measuring a running server."""
+"""The benchmark behind `minedraft bench`, and the simulator behind `minedraft plan`."""

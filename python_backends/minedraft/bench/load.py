@@ -1,4 +1,4 @@
-"""Sends a workload to our server or to a peer, and times each request from the client's side."""
+"""Sends requests to a MineDraft server or to a peer (any OpenAI-compatible server), and times them at the client."""
 
 import asyncio
 import json
@@ -13,40 +13,45 @@ from minedraft.bench.workload import Case, Prompt, Workload
 from minedraft.errors import MineDraftError
 from minedraft_client import AsyncClient
 
-# (prompt, seed) -> the output tokens so far, each time that some arrive
+# Sends (prompt, seed), and yields the number of output tokens so far whenever a chunk arrives.
 Sender = Callable[[Prompt, int], AsyncIterator[int]]
 
 
 @dataclass(frozen=True)
 class Timing:
+    """One request's timestamps, from `time.monotonic`, and its number of output tokens."""
+
     sent: float
     first_token: float
     last_token: float
     tokens: int
 
 
-async def drive(send: Sender, case: Case, prompts: list[Prompt], seed: int) -> list[Timing]:
-    places = asyncio.Semaphore(case.concurrency or len(prompts))
+async def run_load(send: Sender, case: Case, prompts: list[Prompt], seed: int) -> list[Timing]:
+    """Sends every prompt at the case's concurrency or arrival rate, and returns the timings in prompt order."""
+    slots = asyncio.Semaphore(case.concurrency or len(prompts))
     arrivals, offset = random.Random(seed), 0.0
 
-    async def one(index: int, delay: float) -> Timing:
+    async def timed_request(index: int, delay: float) -> Timing:
         await asyncio.sleep(delay)
-        async with places:
-            sent, moments, tokens = time.monotonic(), [], 0
+        async with slots:
+            sent, chunk_times, tokens = time.monotonic(), [], 0
             async for tokens in send(prompts[index], seed + index):  # noqa: B007
-                moments.append(time.monotonic())
-            if not moments:
+                chunk_times.append(time.monotonic())
+            if not chunk_times:
                 raise MineDraftError(f"{case.mode} answered with no tokens.")
-            return Timing(sent, moments[0], moments[-1], tokens)
+            return Timing(sent, chunk_times[0], chunk_times[-1], tokens)
 
     requests = []
     for index in range(len(prompts)):
-        requests.append(one(index, offset))
+        requests.append(timed_request(index, offset))
         offset += arrivals.expovariate(case.request_rate) if case.request_rate else 0
     return list(await asyncio.gather(*requests))
 
 
-def own_sender(client: AsyncClient, workload: Workload) -> Sender:
+def minedraft_sender(client: AsyncClient, workload: Workload) -> Sender:
+    """A sender for a MineDraft server."""
+
     async def send(prompt: Prompt, seed: int) -> AsyncIterator[int]:
         tokens = 0
         stream = client.stream(
@@ -65,7 +70,7 @@ def own_sender(client: AsyncClient, workload: Workload) -> Sender:
 
 
 async def peer_sender(session: aiohttp.ClientSession, url: str, workload: Workload) -> Sender:
-    """For an OpenAI-compatible server. Tokens are counted by its own usage report."""
+    """A sender for an OpenAI-compatible server. Token counts come from the usage that the server reports."""
     base = url.rstrip("/").removesuffix("/v1") + "/v1"
     try:
         async with session.get(f"{base}/models", raise_for_status=True) as response:
@@ -84,9 +89,9 @@ async def peer_sender(session: aiohttp.ClientSession, url: str, workload: Worklo
             "stream": True,
             "stream_options": {"include_usage": True},
             "ignore_eos": True,
-            "cache_prompt": False,  # llama.cpp's prefix cache
+            "cache_prompt": False,  # turns off llama.cpp's prefix cache
         }
-        used = None
+        num_tokens = None
         try:
             async with session.post(f"{base}/{'chat/' * chat}completions", json=body) as response:
                 if response.status != 200:
@@ -95,15 +100,15 @@ async def peer_sender(session: aiohttp.ClientSession, url: str, workload: Worklo
                     )
                 async for line in response.content:
                     event = json.loads(line[5:]) if line.startswith(b"data:") and b"[DONE]" not in line[:14] else {}
-                    used = (event.get("usage") or {}).get("completion_tokens", used)
+                    num_tokens = (event.get("usage") or {}).get("completion_tokens", num_tokens)
                     texts = (
                         each.get("text") or each.get("delta", {}).get("content") for each in event.get("choices", ())
                     )
                     if event.get("usage") or any(texts):
-                        yield used or 0
+                        yield num_tokens or 0
         except aiohttp.ClientError as error:
             raise MineDraftError(f"The peer at {url} failed: {error}") from None
-        if used is None:
+        if num_tokens is None:
             raise MineDraftError(f"The peer at {url} reports no usage in its stream, so its tokens cannot be counted.")
 
     return send

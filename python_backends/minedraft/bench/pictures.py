@@ -1,4 +1,4 @@
-"""A chart of the results, and a picture of the timeline. Needs the `charts` extra."""
+"""Draws the throughput chart and the timeline. Needs matplotlib, from the `charts` extra."""
 
 import statistics
 from collections.abc import Mapping
@@ -10,27 +10,28 @@ from matplotlib.patches import Patch
 from minedraft.bench.results import Results
 from minedraft.bench.timeline import LANES, intervals
 from minedraft.bench.workload import Case
-from minedraft.engine.recorder import StepTiming
+from minedraft.engine.metrics.recorder import StepTiming
 
 _COLOURS = {"all requests": "#5b8e7d", "batch 0": "#2f6db5", "batch 1": "#e8983e", "with prefill": "#b0b0b0"}
 _STEPS_SHOWN = 14
 
 
 def draw_chart(results: Results, path: Path) -> None:
+    """Draws each case's median throughput as a bar, with the range of its runs."""
     engines = list(dict.fromkeys(result.case.engine for result in results.cases))
     loads = list(dict.fromkeys(result.case.load for result in results.cases))
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / len(engines)
     for index, engine in enumerate(engines):
-        own = [result for result in results.cases if result.case.engine == engine]
-        medians = [result.throughput for result in own]
+        engine_results = [result for result in results.cases if result.case.engine == engine]
+        medians = [result.throughput for result in engine_results]
         spread = [
-            [abs(edge(run.throughput for run in result.runs) - result.throughput) for result in own]
+            [abs(edge(run.throughput for run in result.runs) - result.throughput) for result in engine_results]
             for edge in (min, max)
         ]
-        places = [loads.index(result.case.load) + (index + 0.5) * width - 0.4 for result in own]
-        bars = axes.bar(places, medians, width * 0.9, yerr=spread, label=engine, error_kw={"elinewidth": 0.8})
+        positions = [loads.index(result.case.load) + (index + 0.5) * width - 0.4 for result in engine_results]
+        bars = axes.bar(positions, medians, width * 0.9, yerr=spread, label=engine, error_kw={"elinewidth": 0.8})
         axes.bar_label(bars, fmt="%.1f", fontsize=8, padding=2)
     axes.set_xticks(range(len(loads)), loads)
     axes.set(xlabel="concurrent requests, or arrivals a second", ylabel="output tokens a second (median and range)")
@@ -41,16 +42,16 @@ def draw_chart(results: Results, path: Path) -> None:
 
 
 def draw_timeline(timelines: Mapping[Case, list[StepTiming]], path: Path) -> None:
-    """The same stretch of time for each case, from the start of its longest spell of decoding at full load."""
-    spells = {case: _steadiest(steps) for case, steps in timelines.items()}
+    """Draws when each model is busy, with one panel for each case and the same time span in every panel."""
+    stretches = {case: _longest_steady_stretch(steps) for case, steps in timelines.items()}
     seconds = _STEPS_SHOWN * max(
-        statistics.mean(step.ended - step.started for step in steps) for steps in spells.values()
+        statistics.mean(step.ended - step.started for step in steps) for steps in stretches.values()
     )
-    figure = Figure(figsize=(9, 0.7 + 1.5 * len(spells)), layout="constrained")
-    panels = figure.subplots(len(spells), sharex=True, squeeze=False)[:, 0]
+    figure = Figure(figsize=(9, 0.7 + 1.5 * len(stretches)), layout="constrained")
+    panels = figure.subplots(len(stretches), sharex=True, squeeze=False)[:, 0]
     used = set()
-    for axes, (case, spell) in zip(panels, spells.items(), strict=True):
-        origin = spell[0].started
+    for axes, (case, stretch) in zip(panels, stretches.items(), strict=True):
+        origin = stretch[0].started
         for each in intervals([step for step in timelines[case] if 0 <= step.started - origin < seconds]):
             used.add(each.label)
             colour = _COLOURS.get(each.label, "black")
@@ -74,12 +75,13 @@ def draw_timeline(timelines: Mapping[Case, list[StepTiming]], path: Path) -> Non
     figure.savefig(path, dpi=130)
 
 
-def _steadiest(steps: list[StepTiming]) -> list[StepTiming]:
+def _longest_steady_stretch(steps: list[StepTiming]) -> list[StepTiming]:
+    """The longest run of consecutive steps at peak load without prefill, or all steps if there is none."""
     full = max(step.running for step in steps)
-    spells: list[list[StepTiming]] = [[]]
+    stretches: list[list[StepTiming]] = [[]]
     for step in steps:
         if step.prefill or step.running < full:
-            spells.append([])
+            stretches.append([])
         else:
-            spells[-1].append(step)
-    return max(spells, key=len) or steps
+            stretches[-1].append(step)
+    return max(stretches, key=len) or steps

@@ -1,4 +1,4 @@
-"""Benchmark results as a table."""
+"""Formats benchmark results as tables."""
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
@@ -9,7 +9,7 @@ from minedraft.bench.results import CaseResult, Results
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """In Markdown, padded to read well in a terminal. Columns with nothing in them are left out."""
+    """Formats a Markdown table, padded to line up in a terminal. Empty columns are left out."""
     columns = [column for column in zip(headings, *rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in zip(*columns, strict=True)]
@@ -18,6 +18,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def describe(results: Results) -> str:
+    """Formats the setup, a table of client-side figures, and a table of server-side figures."""
     profile, workload = results.profile, results.workload
     runs = [run for result in results.cases for run in result.runs]
     prompt_tokens = sum(run.prompt_tokens for run in runs) / sum(run.requests for run in runs)
@@ -30,10 +31,10 @@ def describe(results: Results) -> str:
         "",
         table(
             ("engine", "load", "tokens/s", "spread", "first token s", "ms/token", "latency s", "p99 s"),
-            map(_speed_row, results.cases),
+            map(_client_row, results.cases),
         ),
     ]
-    if own := [result for result in results.cases if not result.case.peer]:
+    if minedraft_results := [result for result in results.cases if not result.case.peer]:
         headings = (
             "engine",
             "load",
@@ -45,11 +46,11 @@ def describe(results: Results) -> str:
             "loop ms",
             "peak GB",
         )
-        lines += ["", table(headings, map(_inside_row, own))]
+        lines += ["", table(headings, map(_server_row, minedraft_results))]
     return "\n".join(lines)
 
 
-def _speed_row(result: CaseResult) -> list[str]:
+def _client_row(result: CaseResult) -> list[str]:
     rates = [run.throughput for run in result.runs]
     latencies = [value for run in result.runs for value in run.latencies]
     return [
@@ -64,7 +65,7 @@ def _speed_row(result: CaseResult) -> list[str]:
     ]
 
 
-def _inside_row(result: CaseResult) -> list[str]:
+def _server_row(result: CaseResult) -> list[str]:
     rounds = sum(run.verifications for run in result.runs)
     accepted = [sum(counts) for counts in zip_longest(*(run.accepted_by_position for run in result.runs), fillvalue=0)]
     ratio = result.median(lambda run: run.step_over_slower_worker)

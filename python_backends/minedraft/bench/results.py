@@ -1,6 +1,5 @@
-"""What `minedraft bench --json` stores. A later release must still read it: add fields only with defaults."""
+"""The file format of `minedraft bench --json`. Old files must stay readable, so new fields need defaults."""
 
-import codecs
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -10,13 +9,14 @@ import msgspec
 
 from minedraft.bench.workload import Case, Workload
 from minedraft.errors import MineDraftError
-from minedraft.scheduling.costs import CostProfile
+from minedraft.prompt_files.text import decode, parse_json, read_bytes
+from minedraft.scheduling.planner.costs import CostProfile
 
 FORMAT_VERSION = 1
 
 
 class Run(msgspec.Struct, kw_only=True):
-    """Times are in seconds. A peer has only the first block."""
+    """The measurements of one run of a case. Times are in seconds."""
 
     seconds: float
     requests: int
@@ -24,16 +24,18 @@ class Run(msgspec.Struct, kw_only=True):
     output_tokens: int
     latencies: list[float]
     first_token_times: list[float]
-    token_times: list[float]  # for each request: after its first token, by token
+    token_times: list[float]  # each request's mean time per output token, after the first token
 
-    verifier_busy: float | None = None  # share of the run
+    # The fields below are measured inside the server, so a peer has none of them.
+    verifier_busy: float | None = None  # the fraction of the run spent in calls
     drafter_busy: float | None = None
-    verifications: int = 0  # with at least one draft
+    verifications: int = 0  # counts sequences that were verified with at least one draft token
     draft_tokens: int = 0
     accepted_by_position: list[int] = []
     steps: dict[str, int] = {}  # by mode
     orchestrator_seconds_per_step: float | None = None
-    step_over_slower_worker: float | None = None  # median, of overlapped steps without prefill
+    # The median of a step's duration over its slower worker's time, for steps with both workers and no prefill.
+    step_over_slower_worker: float | None = None
     peak_memory: dict[str, int] = {}  # bytes, by process
 
     @property
@@ -46,6 +48,7 @@ class CaseResult(msgspec.Struct):
     runs: list[Run]
 
     def median(self, figure: Callable[[Run], float | None]) -> float | None:
+        """The median of a figure over the runs that have it."""
         values = [value for run in self.runs if (value := figure(run)) is not None]
         return statistics.median(values) if values else None
 
@@ -55,6 +58,8 @@ class CaseResult(msgspec.Struct):
 
 
 class WorkerProfile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """One model's measured costs and memory needs on one device."""
+
     costs: CostProfile
     name: str = ""
     device: str = ""
@@ -64,11 +69,11 @@ class WorkerProfile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """What `minedraft plan` needs to know of a pair of models."""
+    """The costs of a target and its drafter, which `minedraft plan` simulates."""
 
     verifier: WorkerProfile
     drafter: WorkerProfile | None = None
-    acceptance: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.7  # of a draft whose predecessors passed
+    acceptance: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.7  # given that the earlier drafts were accepted
 
 
 class Results(msgspec.Struct, kw_only=True):
@@ -80,11 +85,9 @@ class Results(msgspec.Struct, kw_only=True):
 
 
 def read_stored(path: Path) -> Results | Profile:
-    """Benchmark results, or a profile written by hand."""
+    """Reads benchmark results, or a profile written by hand."""
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        document = msgspec.json.decode(text, type=dict)
+        document = msgspec.convert(parse_json(decode(read_bytes(str(path)))), dict)
         if "format_version" not in document:
             return msgspec.convert(document, Profile, strict=False)
         if document["format_version"] != FORMAT_VERSION:
@@ -92,7 +95,5 @@ def read_stored(path: Path) -> Results | Profile:
                 f"it has format {document['format_version']}, and this release reads format {FORMAT_VERSION}"
             )
         return msgspec.convert(document, Results)
-    except OSError as error:
-        raise MineDraftError(f"Cannot read '{path}': {error.strerror}.") from None
     except ValueError as error:
         raise MineDraftError(f"'{path}' is neither benchmark results nor a cost profile: {error}") from None

@@ -1,9 +1,10 @@
-"""Runs every case in turn, then every case again, so that a slow spell of the machine hits all alike."""
+"""Runs a benchmark's cases. Their repeats are interleaved, so that a slow period of the machine affects all alike."""
 
 import asyncio
 import platform
 import re
 import statistics
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -12,18 +13,18 @@ import aiohttp
 import msgspec
 
 from minedraft import machine
-from minedraft.bench.load import Sender, Timing, drive, own_sender, peer_sender
+from minedraft.bench.load import Sender, Timing, minedraft_sender, peer_sender, run_load
 from minedraft.bench.probe import Probe
 from minedraft.bench.results import FORMAT_VERSION, CaseResult, Profile, Results, Run, WorkerProfile
 from minedraft.bench.workload import Case, Prompt, Workload, load_prompts
 from minedraft.checkpoints.vocabulary import load_tokenizer
-from minedraft.engine import metrics as names
 from minedraft.engine.control import Report
-from minedraft.engine.recorder import StepTiming
+from minedraft.engine.metrics import definitions as names
+from minedraft.engine.metrics.recorder import StepTiming
 from minedraft.launch.http import Scrape
 from minedraft.launch.server import Server
 from minedraft.protocol import WorkerInfo
-from minedraft.scheduling.costs import CostProfile
+from minedraft.scheduling.planner.costs import CostProfile
 from minedraft_client import AsyncClient
 
 _WARM_UP_TOKENS = 8
@@ -67,12 +68,12 @@ class Benchmark:
 
             async def senders(workload: Workload) -> dict[str, Sender]:
                 peers = {name: await peer_sender(session, url, workload) for name, url in self._peers.items()}
-                return {"": own_sender(client, workload), **peers}
+                return {"": minedraft_sender(client, workload), **peers}
 
             for send in (
                 await senders(msgspec.structs.replace(self._workload, output_tokens=_WARM_UP_TOKENS))
             ).values():
-                await drive(send, Case("warm-up", concurrency=2), (self._prompts * 2)[-2:], 0)
+                await run_load(send, Case("warm-up", concurrency=2), (self._prompts * 2)[-2:], 0)
             self._probe.scrape(finished=2)
             by_name = await senders(self._workload)
             results = [CaseResult(case, []) for case in self._cases]
@@ -86,22 +87,36 @@ class Benchmark:
     async def _measure(self, send: Sender, case: Case) -> Run:
         prompts = self._prompts[: self._workload.count(case)]
         if case.peer:
-            return _client_figures(await drive(send, case, prompts, self._workload.seed), prompts)
+            return _client_figures(await run_load(send, case, prompts, self._workload.seed), prompts)
         self._probe.control(mode=case.mode, num_speculative_tokens=case.k)
         self._probe.reset_peak_memory()
         before = self._probe.scrape()
-        run = _client_figures(await drive(send, case, prompts, self._workload.seed), prompts)
+        run = _client_figures(await run_load(send, case, prompts, self._workload.seed), prompts)
         _add_server_figures(run, before, self._probe.scrape(before.get(names.FINISHED) + len(prompts)))
         run.peak_memory = self._probe.peak_memory()
         self._reports.append(self._probe.control())
         timeline = self.timelines[case] = self._reports[-1].timeline
-        ratios = [
-            (after.started - step.started) / max(step.verifier_seconds, step.drafter_seconds)
-            for step, after in pairwise(timeline)
-            if step.verifier_seconds and step.drafter_seconds and not step.prefill
-        ]
-        run.step_over_slower_worker = statistics.median(ratios) if ratios else None
+        run.step_over_slower_worker = _step_over_slower_worker(timeline)
         return run
+
+
+def _step_over_slower_worker(timeline: list[StepTiming]) -> float | None:
+    """Returns the median time from one pass to the next, over the slower of that pass and the draft call beside it."""
+    passes = [step for step in timeline if step.verifier_tokens]
+    drafts = [step for step in timeline if step.drafter_tokens]
+    starts = [step.draft_started for step in drafts]
+    ratios = []
+    for step, after in pairwise(passes):
+        # A draft call for the other batch may begin just before the pass does.
+        index = bisect_left(starts, step.verifier_started + step.verifier_seconds) - 1
+        if (
+            index >= 0
+            and drafts[index].draft_ended > step.verifier_started
+            and not (step.prefill or drafts[index].prefill)
+        ):
+            slower = max(step.verifier_seconds, drafts[index].drafter_seconds)
+            ratios.append((after.verifier_started - step.verifier_started) / slower)
+    return statistics.median(ratios) if ratios else None
 
 
 def _client_figures(timings: list[Timing], prompts: list[Prompt]) -> Run:
@@ -133,7 +148,7 @@ def _add_server_figures(run: Run, before: Scrape, after: Scrape) -> None:
 
 
 def _worker_profile(info: WorkerInfo, learnt: list[CostProfile]) -> WorkerProfile:
-    """The mean of what the planner believed after each run."""
+    """Averages the cost profiles that the planner had learnt after each run."""
     curve = [
         (points[0][0], statistics.mean(seconds for _, seconds in points))
         for points in zip(*(each.pass_seconds for each in learnt), strict=True)

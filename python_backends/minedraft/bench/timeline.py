@@ -1,4 +1,4 @@
-"""Who did what when, from the engine's step timings."""
+"""Turns the engine's step timings into a timeline of the two workers and the orchestrator."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minedraft.bench.workload import Case
-from minedraft.engine.recorder import StepTiming
+from minedraft.engine.metrics.recorder import StepTiming
 
 LANES = ("verifier", "drafter", "orchestrator")
 
@@ -20,20 +20,30 @@ class Interval(NamedTuple):
 
 
 def intervals(steps: list[StepTiming]) -> Iterator[Interval]:
+    """Yields each worker's calls, and the orchestrator's work between the calls that it waits for."""
     for step in steps:
-        yield Interval("orchestrator", "schedule", step.started, step.launched)
-        for lane, end, tokens, batch, prefill in (
-            ("verifier", step.verified, step.verifier_tokens, step.verified_batch, step.verifier_prefill),
-            ("drafter", step.drafted, step.drafter_tokens, 1 - step.verified_batch, step.drafter_prefill),
+        for lane, start, seconds, tokens, prefill in (
+            ("verifier", step.verifier_started, step.verifier_seconds, step.verifier_tokens, step.verifier_prefill),
+            (
+                "drafter",
+                step.draft_started,
+                step.draft_ended - step.draft_started,
+                step.drafter_tokens,
+                step.drafter_prefill,
+            ),
         ):
             if tokens:
+                # The drafter had the other batch while this step's pass ran.
+                batch = step.verified_batch if lane == "verifier" else 1 - step.verified_batch
                 label = "with prefill" if prefill else f"batch {batch}" if step.mode == "parallel" else "all requests"
-                yield Interval(lane, label, step.launched, end, tokens)
-        yield Interval("orchestrator", "commit", max(step.verified, step.drafted), step.ended)
+                yield Interval(lane, label, start, start + seconds, tokens)
+        if step.verify_called:
+            yield Interval("orchestrator", "schedule", step.started, step.verify_called)
+        yield Interval("orchestrator", "commit", step.verify_returned or step.started, step.draft_awaited or step.ended)
 
 
 def write_trace(timelines: Mapping[Case, list[StepTiming]], path: Path) -> None:
-    """In the Trace Event format, which ui.perfetto.dev opens. Each case is a process that starts at 0."""
+    """Writes the Trace Event format, which ui.perfetto.dev opens. Each case is a process that starts at 0."""
     events: list[dict[str, object]] = []
     for process, (case, steps) in enumerate(timelines.items(), 1):
         events.append(

@@ -1,4 +1,4 @@
-"""What a benchmark sends, and to which configurations."""
+"""The prompts that a benchmark sends, and the configurations that it measures."""
 
 import random
 import re
@@ -10,12 +10,12 @@ import msgspec
 from minedraft.errors import MineDraftError
 from minedraft.prompt_files import read_prompts
 
-# Model-written, in the style of chat benchmarks.
+# These prompts are model-written, in the style of chat benchmarks.
 BUILT_IN_PROMPTS = str(Path(__file__).with_name("prompts.txt"))
 
 
 class Case(msgspec.Struct, frozen=True):
-    """One of our modes with its k, or a peer; in closed loop, or with Poisson arrivals."""
+    """One configuration to measure: a mode and k, or a peer, at a fixed concurrency or a Poisson arrival rate."""
 
     mode: str  # or a peer's name
     k: int = 0
@@ -42,6 +42,8 @@ class Case(msgspec.Struct, frozen=True):
 
 
 class Workload(msgspec.Struct, frozen=True):
+    """The requests that every case gets. Its fields are the flags of `minedraft bench`."""
+
     dataset: str
     output_tokens: int
     temperature: float
@@ -51,6 +53,7 @@ class Workload(msgspec.Struct, frozen=True):
     seed: int
 
     def count(self, case: Case) -> int:
+        """The number of requests in one run of a case."""
         return self.num_prompts or (max(4, 2 * case.concurrency) if case.concurrency else 32)
 
 
@@ -60,26 +63,30 @@ class Prompt(msgspec.Struct, frozen=True):
 
 
 def load_prompts(workload: Workload, tokenizer: Any, count: int, context: int) -> list[Prompt]:
-    """`count` prompts of the wanted lengths in a seeded order, repeated if there are too few."""
+    """Returns `count` prompts within the length limits, in a seeded order. They repeat if the dataset has too few."""
     records = read_prompts(BUILT_IN_PROMPTS if workload.dataset == "built-in" else workload.dataset)
     random.Random(workload.seed).shuffle(records)
     longest = min(workload.max_prompt_tokens or context, context - workload.output_tokens)
     prompts: list[Prompt] = []
     for record in filter(lambda record: record.prompt, records):
-        content = record.prompt
-        if tokenizer.chat_template:
-            content = [{"role": "user", "content": content}] if isinstance(content, str) else content
-            tokens = len(tokenizer.apply_chat_template(content, add_generation_prompt=True, return_dict=False))
-        elif isinstance(content, str):
-            tokens = len(tokenizer.encode(content))
-        else:
-            raise MineDraftError(
-                f"{workload.dataset}: {record.place} has messages, and the model has no chat template."
-            )
-        if workload.min_prompt_tokens <= tokens <= longest:
-            prompts.append(Prompt(content, tokens))
+        try:
+            prompt = _tokenize(record.prompt, tokenizer)
+        except Exception as error:  # a chat template may raise anything
+            raise MineDraftError(f"{workload.dataset}: {record.place} cannot be tokenized: {error}") from None
+        if workload.min_prompt_tokens <= prompt.tokens <= longest:
+            prompts.append(prompt)
         if len(prompts) == count:
             break
     if not prompts:
         raise MineDraftError(f"{workload.dataset} has no prompt of {workload.min_prompt_tokens} to {longest} tokens.")
     return [prompts[index % len(prompts)] for index in range(count)]
+
+
+def _tokenize(content: str | list[dict[str, Any]], tokenizer: Any) -> Prompt:
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        return Prompt(messages, len(tokens))
+    if not isinstance(content, str):
+        raise ValueError("it has messages, and the model has no chat template.")
+    return Prompt(content, len(tokenizer.encode(content)))

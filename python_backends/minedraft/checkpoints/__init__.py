@@ -1,1 +1,1 @@
-"""Finding models and reading what they need, without loading their weights."""
+"""Finds checkpoints and reads their configs, without loading their weights."""

@@ -1,1 +1,1 @@
-"""The minedraft command."""
+"""The `minedraft` command. A subcommand is a module with `add_arguments` and `run`; its docstring is its help."""

@@ -1,129 +1,230 @@
-"""The flags that describe a deployment."""
+"""The flags that configure the models and the engine, and their conversion to a `Deployment`."""
 
 import argparse
 import os
 from collections.abc import Iterable
 from typing import Any, get_args
 
+from msgspec.structs import replace
+
 from minedraft.checkpoints.hub import is_local
+from minedraft.cli.common import as_list, json_object, positive_float, positive_int, size
 from minedraft.cli.speculative import speculative_flags
-from minedraft.cli.values import json_object, positive, positive_number
 from minedraft.errors import StartupError
-from minedraft.launch.placement import gpu_count, place
+from minedraft.launch.placement import choose_devices, gpu_count
 from minedraft.machine import Device
 from minedraft.settings import (
     DEFAULT_DRAFT_MODEL,
     DEFAULT_MODEL,
+    DRAFT_VOCABULARY_REFUSAL,
+    AttentionBackendName,
     Deployment,
     EngineSettings,
     ModeName,
+    QuantizationName,
     WorkerSettings,
-    validated,
+    parse_settings,
 )
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_VLLM_DTYPES = {"half": "float16", "float": "float32"}
 _DEFAULTS = EngineSettings()
-_FOR_BOTH_WORKERS = ("max_model_len", "block_size", "gpu_memory_utilization", "enforce_eager", "transport")
+_FOR_BOTH_WORKERS = (
+    "max_model_len",
+    "block_size",
+    "gpu_memory_utilization",
+    "enforce_eager",
+    "batch_invariant",
+    "attention_backend",
+    "transport",
+    "download_dir",
+)
 
 
-def add_deployment_arguments(parser: argparse.ArgumentParser, *, with_plan: bool = True) -> None:
-    """Without `with_plan`, the command brings its own flags for the mode and k."""
+def add_deployment_arguments(
+    parser: argparse.ArgumentParser, *, with_mode: bool = True, several_names: bool = False
+) -> None:
+    """Adds the flags. A command that defines its own --mode and -k passes `with_mode=False`.
+
+    `several_names` lets --served-model-name take a list, which would take in any positional argument after it.
+    """
     add = parser.add_argument_group("models").add_argument
-    add("--model", help=f"hub id or folder (with no --draft-model either: {DEFAULT_MODEL})")
+    add("--model", help=f"the target model: a Hugging Face id or a folder (default: {DEFAULT_MODEL})")
     add(
         "--draft-model",
-        help=f"hub id or folder of a model or a head, or ngram (with no --model either: {DEFAULT_DRAFT_MODEL})",
+        help="the drafter: the Hugging Face id or folder of a model or a head, or ngram "
+        f"(default: none if --model is given, otherwise {DEFAULT_DRAFT_MODEL})",
     )
-    add("--revision", help="the model's branch, tag or commit")
-    add("--hf-overrides", type=json_object, default={}, metavar="JSON", help="changes to the model's config")
-    add("--dtype", choices=_DTYPES, default="auto", help="auto is the checkpoint's own")
+    add("--revision", help="the target model's branch, tag or commit")
+    add("--hf-overrides", type=json_object, default={}, metavar="JSON", help="overrides for the target model's config")
+    add(
+        "--dtype",
+        type=lambda name: _VLLM_DTYPES.get(name, name),
+        choices=_DTYPES,
+        default="auto",
+        help="the target's dtype; auto is the checkpoint's",
+    )
+    add(
+        "--quantization",
+        "-q",
+        metavar="METHOD",
+        help="int8 or int4: quantise the target while loading it, on a CPU; a quantised checkpoint needs no flag",
+    )
     add(
         "--draft-dtype",
-        choices=(*_DTYPES, "int8"),
+        choices=(*_DTYPES, *get_args(QuantizationName)),
         default="auto",
-        help="auto is int8 on a CPU, unless --dtype is float32",
+        help="the drafter's dtype; on a CPU, auto is int8, or int4 with --quantization, unless --dtype is float32",
     )
-    add("--target-device", metavar="DEVICE", help="cuda:0, cuda:0,1, cpu, or cores: cpu:0, cpu:0-5")
-    add("--draft-device", metavar="DEVICE", help="the same, for the drafter")
-    add("--served-model-name", help="its name in the OpenAI API and in the metrics")
+    add(
+        "--draft-vocab-size",
+        type=positive_int,
+        metavar="N",
+        help="draft only the first N token ids, with an int8 or int4 draft model (default: all)",
+    )
+    add(
+        "--target-device",
+        metavar="DEVICE",
+        help="the verifier's device: cuda:0, cuda:0,1, cpu, or cores such as cpu:0-5",
+    )
+    add("--draft-device", metavar="DEVICE", help="the drafter's device: one GPU, cpu, or cores")
+    add(
+        "--served-model-name",
+        nargs="+" if several_names else None,
+        metavar="NAME",
+        help="the model's name in the OpenAI API and in the metrics" + "; further names are aliases" * several_names,
+    )
 
     add = parser.add_argument_group("GPUs").add_argument
     add(
         "--tensor-parallel-size",
         "-tp",
-        type=positive,
+        type=positive_int,
         metavar="N",
-        help="ranks of the verifier (default: the GPUs named)",
+        help="the verifier's tensor-parallel ranks (default: the number of GPUs in --target-device, or 1)",
     )
-    add("--rank-python", metavar="PATH", help="the interpreter of the further ranks")
-    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of each GPU that may be in use (default: 0.9)")
-    add("--enforce-eager", action="store_true", default=None, help="no CUDA graphs")
+    add("--rank-python", metavar="PATH", help="the Python interpreter for ranks above 0")
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help="the fraction of each GPU's memory to use (default: 0.9)",
+    )
+    add("--enforce-eager", action="store_true", default=None, help="do not use CUDA graphs")
+    add("--no-enforce-eager", dest="enforce_eager", action="store_false", default=None, help="use them (the default)")
+    add(
+        "--batch-invariant",
+        action=argparse.BooleanOptionalAction,
+        default=None,
+        help="compute a token's logits with the same bits in any batch (default: on); off may be faster",
+    )
+    add(
+        "--attention-backend",
+        type=lambda name: name.lower().replace("triton_attn", "triton"),  # vLLM's are FLASH_ATTN and TRITON_ATTN
+        choices=get_args(AttentionBackendName),
+        help="the attention kernels; the others need their package and --no-batch-invariant (default: triton)",
+    )
     add(
         "--transport",
         choices=("device", "host"),
-        help="the memory that drafts and features pass through (default: device)",
+        help="the memory through which the workers exchange draft tokens and hidden states (default: device)",
     )
 
     add = parser.add_argument_group("speculation").add_argument
-    if with_plan:
-        add("--mode", choices=get_args(ModeName), help=f"default: {_DEFAULTS.mode}")
+    if with_mode:
+        add(
+            "--mode",
+            choices=get_args(ModeName),
+            help=f"how drafting and verification are scheduled (default: {_DEFAULTS.mode})",
+        )
         add(
             "--num-speculative-tokens",
             "-k",
             type=int,
             metavar="K",
-            help=f"under auto, the ceiling (default: {_DEFAULTS.num_speculative_tokens})",
+            help=f"draft tokens per round; in auto mode, the maximum (default: {_DEFAULTS.num_speculative_tokens})",
         )
     add(
         "--extra-draft-tokens",
         type=int,
         metavar="N",
-        help="in a fixed mode, draft N more and verify the batch's likeliest K each",
+        help="in modes other than auto, draft K + N tokens per request and verify the most likely, K on average",
     )
-    add("--speculative-config", type=json_object, default={}, metavar="JSON", help="vLLM's form of these flags")
+    add(
+        "--speculative-config",
+        type=json_object,
+        default={},
+        metavar="JSON",
+        help="the drafter's settings, as vLLM's JSON",
+    )
 
     add = parser.add_argument_group("capacity").add_argument
     add(
         "--max-num-seqs",
-        type=positive,
+        type=positive_int,
         metavar="N",
-        help=f"running requests, both batches together (default: {_DEFAULTS.max_num_seqs})",
+        help=f"the maximum number of running sequences, over both batches (default: {_DEFAULTS.max_num_seqs})",
     )
-    add("--max-num-batched-tokens", type=positive, metavar="N", help="tokens in a pass")
-    add("--max-model-len", type=positive, metavar="N", help="tokens of prompt and answer together")
-    add("--block-size", type=positive, metavar="N", help="tokens in a KV block (default: 16)")
-    add("--num-kv-blocks", type=positive, metavar="N", help="the verifier's pool")
-    add("--draft-num-kv-blocks", type=positive, metavar="N", help="the drafter's pool")
-    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=None)
+    add(
+        "--max-num-batched-tokens",
+        type=size,
+        metavar="N",
+        help="the maximum number of tokens in a forward pass",
+    )
+    add(
+        "--max-model-len",
+        type=lambda text: None if text.lower() in ("-1", "auto") else size(text),
+        metavar="N",
+        help="the maximum number of prompt and output tokens together, as in 8000, 8k or 8K (8192) "
+        "(default: auto, which is the model's or what memory allows)",
+    )
+    add("--block-size", type=positive_int, metavar="N", help="tokens in a KV cache block (default: 16)")
+    add("--num-kv-blocks", type=positive_int, metavar="N", help="blocks in the verifier's KV cache")
+    add("--draft-num-kv-blocks", type=positive_int, metavar="N", help="blocks in the drafter's KV cache")
+    add(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        default=None,
+        help="reuse the KV cache of shared prefixes (default: on, but off for bench)",
+    )
 
     add = parser.add_argument_group("limits").add_argument
-    for name, kind, unit, meaning in (
-        ("max_queued_requests", int, "N", "open requests beyond --max-num-seqs"),
-        ("max_queued_tokens", positive, "N", "prompt tokens that wait for their first pass"),
-        ("request_timeout", positive_number, "SECONDS", "the longest that a request may take"),
-        ("worker_timeout", positive_number, "SECONDS", "after which a silent worker is reloaded"),
+    for name, kind, unit, help_text in (
+        ("max_queued_requests", int, "N", "how many requests may be open beyond --max-num-seqs"),
+        ("max_queued_tokens", size, "N", "how many prompt tokens may wait for prefill"),
+        ("request_timeout", positive_float, "SECONDS", "the time limit of a request"),
+        ("worker_timeout", positive_float, "SECONDS", "how long a worker may be unresponsive before it is reloaded"),
     ):
         add(
             f"--{name.replace('_', '-')}",
             type=kind,
             metavar=unit,
-            help=f"{meaning} (default: {getattr(_DEFAULTS, name):.0f})",
+            help=f"{help_text} (default: {getattr(_DEFAULTS, name):.0f})",
         )
     add(
         "--max-prompt-bytes",
-        type=positive,
+        type=positive_int,
         metavar="N",
-        help="default: 32 for each token of the context, and at least 256 KiB",
+        help="the size limit of a prompt (default: 32 for each token of the context, and at least 256 KiB)",
     )
 
 
 def add_tritonserver_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tritonserver", metavar="PATH", help="a tritonserver to use in place of the bundled one")
+    parser.add_argument(
+        "--tritonserver", metavar="PATH", help="a tritonserver binary to use instead of the bundled one"
+    )
 
 
-def deployment_from(arguments: argparse.Namespace, *, placed_as: str | None = None, **engine: Any) -> Deployment:
-    """`engine` overrides the flags. Cores are shared out as for the mode `placed_as`, by default its own."""
+def deployment_from(arguments: argparse.Namespace, *, placement_mode: str | None = None, **engine: Any) -> Deployment:
+    """Builds a deployment from parsed flags.
+
+    `engine` overrides the flags' engine settings. CPU cores are divided between the workers as for the mode
+    `placement_mode`, which defaults to the deployment's mode.
+    """
     flags = vars(arguments) | speculative_flags(arguments)
+    stated_quantization = None
+    if flags["quantization"] not in (None, *get_args(QuantizationName)):
+        stated_quantization, flags["quantization"] = flags["quantization"], None
     method = flags.get("draft_method")
     if flags["model"] is None:
         flags["model"] = DEFAULT_MODEL
@@ -138,28 +239,46 @@ def deployment_from(arguments: argparse.Namespace, *, placed_as: str | None = No
         draft = draft or "cpu"
     gpus = 0 if (target or "").startswith("cpu") else gpu_count()
     ranks = flags["tensor_parallel_size"]
-    devices = place(
-        target, draft, mode=placed_as or settings.mode, drafting=settings.use_drafter, gpus=gpus, ranks=ranks
+    devices = choose_devices(
+        target, draft, mode=placement_mode or settings.mode, drafting=settings.use_drafter, gpus=gpus, ranks=ranks
     )
     if devices[0].kind == "cuda":
         flags["tensor_parallel_size"] = len(devices[0].indices)
     verifier = _worker_settings(flags, "", devices[0])
+    deployment = Deployment(
+        settings,
+        verifier,
+        None,
+        generation_config=flags.get("generation_config") or "vllm",
+        generation_overrides=flags.get("override_generation_config", {}),
+        stated_quantization=stated_quantization,
+    )
     if not settings.use_drafter:
-        return Deployment(settings, verifier, None)
+        return deployment
     if flags["draft_dtype"] == "auto" and verifier.dtype == "float32":
         flags["draft_dtype"] = "float32"
-    if flags["draft_dtype"] == "int8" and devices[1].kind != "cpu":
-        raise StartupError("--draft-dtype int8 is for a drafter on the CPU.")
+    if flags["draft_dtype"] == "auto" and verifier.quantization and devices[1].kind == "cpu":
+        # Beside a fast target, the time that it saves outweighs its lower acceptance.
+        flags["draft_dtype"] = "int4"
+    if flags["draft_dtype"] in get_args(QuantizationName) and devices[1].kind != "cpu":
+        raise StartupError(f"--draft-dtype {flags['draft_dtype']} is for a drafter on the CPU.")
+    quantized = flags["draft_dtype"] in ("auto", *get_args(QuantizationName)) and devices[1].kind == "cpu"
+    if flags["draft_vocab_size"] and (method == "ngram" or not quantized):
+        raise StartupError(DRAFT_VOCABULARY_REFUSAL)
     k_given = (flags | engine).get("num_speculative_tokens") is not None
-    return Deployment(settings, verifier, _worker_settings(flags, "draft_", devices[1]), k_given)
+    return replace(deployment, drafter=_worker_settings(flags, "draft_", devices[1]), k_given=k_given)
 
 
-def given(flags: dict[str, Any], names: Iterable[str], prefix: str = "") -> dict[str, Any]:
+def flags_set(flags: dict[str, Any], names: Iterable[str], prefix: str = "") -> dict[str, Any]:
+    """The values of the flags `prefix + name` that are not None, by `name`."""
     return {name: flags[prefix + name] for name in names if flags.get(prefix + name) is not None}
 
 
 def _engine_settings(flags: dict[str, Any], overrides: dict[str, Any]) -> EngineSettings:
-    values = {"served_model_name": flags["model"], **given(flags, EngineSettings.__struct_fields__), **overrides}
+    flags = flags | {"seed": flags.get("engine_seed")}  # some commands have a --seed for their requests
+    flags["served_model_name"] = (as_list(flags["served_model_name"]) or [flags["model"]])[0]
+    flags["tokenizer"] = flags.get("tokenizer") and _absolute(flags["tokenizer"])
+    values = flags_set(flags, EngineSettings.__struct_fields__) | overrides
     if flags["draft_model"] is None and flags.get("num_speculative_tokens"):
         raise StartupError("--num-speculative-tokens needs a drafter; name one with --draft-model.")
     if values.get("num_speculative_tokens") == 0:
@@ -167,11 +286,14 @@ def _engine_settings(flags: dict[str, Any], overrides: dict[str, Any]) -> Engine
     values["use_drafter"] = flags["draft_model"] is not None and values.get("mode") != "plain"
     if "max_num_batched_tokens" in values:
         values.setdefault("max_num_seqs", min(_DEFAULTS.max_num_seqs, values["max_num_batched_tokens"]))
-    return validated(EngineSettings, values)
+    return parse_settings(EngineSettings, values)
 
 
 def _worker_settings(flags: dict[str, Any], prefix: str, device: Device) -> WorkerSettings:
-    values = given(flags, _FOR_BOTH_WORKERS) | given(flags, WorkerSettings.__struct_fields__, prefix)
-    if is_local(values["model"]):
-        values["model"] = os.path.abspath(os.path.expanduser(values["model"]))
-    return validated(WorkerSettings, values | {"device": str(device)})
+    values = flags_set(flags, _FOR_BOTH_WORKERS) | flags_set(flags, WorkerSettings.__struct_fields__, prefix)
+    return parse_settings(WorkerSettings, values | {"model": _absolute(values["model"]), "device": str(device)})
+
+
+def _absolute(name: str) -> str:
+    """Makes a folder's path absolute, and leaves a hub id as it is."""
+    return os.path.abspath(os.path.expanduser(name)) if is_local(name) else name

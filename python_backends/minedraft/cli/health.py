@@ -1,10 +1,10 @@
-"""Exit with 0 if a server can generate, and otherwise say why not."""
+"""Check a server: exit with 0 if it can generate, and otherwise print the reason."""
 
 import argparse
 import time
 
-from minedraft.cli.values import positive_number
-from minedraft.engine import metrics as names
+from minedraft.cli.common import add_triton_model_name_argument, positive_float, triton_model_name
+from minedraft.engine.metrics import definitions as names
 from minedraft.errors import MineDraftError
 from minedraft.launch.http import Scrape, read_url
 from minedraft_client import AuthenticationError, Client
@@ -12,14 +12,25 @@ from minedraft_client import AuthenticationError, Client
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--url", default="http://127.0.0.1:8000", help="http://HOST:PORT or grpc://HOST:PORT (default: %(default)s)")
-    add("--metrics-url", default="http://127.0.0.1:8002", help="asked if the server wants a key (default: %(default)s)")
-    add("--timeout", type=positive_number, default=5.0, metavar="SECONDS", help="default: %(default)s")
+    add(
+        "--url",
+        default="http://127.0.0.1:8000",
+        help="the server: http://HOST:PORT or grpc://HOST:PORT (default: %(default)s)",
+    )
+    add(
+        "--metrics-url",
+        default="http://127.0.0.1:8002",
+        help="the metrics endpoint, used if the server requires an API key (default: %(default)s)",
+    )
+    add(
+        "--timeout", type=positive_float, default=5.0, metavar="SECONDS", help="how long to wait (default: %(default)s)"
+    )
+    add_triton_model_name_argument(parser, "the model to check")
 
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        with Client(arguments.url) as client:
+        with Client(arguments.url, model_name=triton_model_name(arguments)) as client:
             client.check_health(timeout=arguments.timeout)
     except AuthenticationError:
         _check_metrics(arguments.metrics_url, arguments.timeout)
@@ -29,7 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check_metrics(url: str, timeout: float) -> None:
-    """The orchestrator's own view of its workers, which counts only while its heartbeat moves."""
+    """Checks readiness through the metrics, which need no API key.
+
+    It first waits for the heartbeat counter to advance, because Triton keeps serving a dead orchestrator's last values.
+    """
 
     def scrape() -> Scrape:
         try:

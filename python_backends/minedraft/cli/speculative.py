@@ -1,11 +1,11 @@
-"""vLLM's --speculative-config, as our own flags."""
+"""Translates vLLM's --speculative-config into the equivalent flags."""
 
 import argparse
 import json
 from typing import Any, get_args
 
 from minedraft.checkpoints.hub import is_local
-from minedraft.cli.progress import report
+from minedraft.cli.common import report
 from minedraft.errors import StartupError
 from minedraft.settings import MethodName
 
@@ -20,7 +20,7 @@ _FLAGS = {
     "prompt_lookup_min": "draft_prompt_lookup_min",
     "prompt_lookup_max": "draft_prompt_lookup_max",
 }
-# These tune vLLM's own speed, or say what we read from the checkpoint. None can change an output.
+# These keys tune vLLM's speed, or repeat what the checkpoint says. None can change an output.
 _IGNORED = (
     *("draft_tensor_parallel_size", "draft_sample_method", "parallel_drafting", "quantization", "code_revision"),
     *("attention_backend", "moe_backend", "draft_load_config", "disable_padded_drafter_batch"),
@@ -30,7 +30,10 @@ _IGNORED = (
 
 
 def speculative_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """`draft_model` is None without a drafter, and for `mtp` from the target's own checkpoint."""
+    """Merges --speculative-config with the drafter's flags. Raises if they conflict.
+
+    `draft_model` is None if there is no drafter, or if the `mtp` layer comes from the target's checkpoint.
+    """
     flags = {"draft_model": arguments.draft_model}
     for key, value in arguments.speculative_config.items():
         if value is None or (key, value) == ("rejection_sample_method", "standard"):
@@ -64,7 +67,8 @@ def speculative_flags(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _method(name: Any) -> str:
-    if isinstance(name, str) and name.endswith("_mtp"):  # vLLM has one for each family
+    """Maps vLLM's name for a drafting method to ours."""
+    if isinstance(name, str) and name.endswith("_mtp"):  # vLLM has a name for each model family
         return "mtp"
     if name == "ngram_gpu":
         return "ngram"

@@ -1,1 +1,1 @@
-"""Drafting methods, one to a module."""
+"""The drafting methods: a draft model, n-gram lookup, and draft heads."""

@@ -1,1 +1,1 @@
-"""The continuous-batching loop, and everything between a request and its tokens."""
+"""The engine: the continuous-batching loop, and everything between a request and its tokens."""

@@ -1,16 +1,16 @@
-"""What `minedraft bench` may ask of a server that it started, so that one server can run every mode."""
+"""Lets `minedraft bench` change the mode of a server that it started, and read its timeline and costs."""
 
 from typing import Any
 
 import msgspec
 
-from minedraft.engine.engine import Engine
-from minedraft.engine.pairing import check_pair
-from minedraft.engine.recorder import StepTiming
+from minedraft.engine.core import Engine
+from minedraft.engine.health import check_worker_pair
+from minedraft.engine.metrics.recorder import StepTiming
 from minedraft.errors import InvalidRequestError, StartupError
 from minedraft.protocol import WorkerInfo
-from minedraft.scheduling.costs import CostProfile
-from minedraft.settings import EngineSettings, validated
+from minedraft.scheduling.planner.costs import CostProfile
+from minedraft.settings import EngineSettings, parse_settings
 
 _ADJUSTABLE = {"mode", "num_speculative_tokens", "extra_draft_tokens", "max_num_seqs"}
 
@@ -25,15 +25,15 @@ class Report(msgspec.Struct):
 
 
 def apply_control(engine: Engine, changes: Any) -> Report:
-    """Runs between steps."""
+    """Applies the changed settings and returns a report. Call it between steps."""
     planner = engine.planner
     if not planner.settings.bench_controls:
         raise InvalidRequestError("minedraft_control is off on this server")
     if not isinstance(changes, dict) or changes.keys() - _ADJUSTABLE:
         raise InvalidRequestError(f"minedraft_control takes a JSON object of {', '.join(sorted(_ADJUSTABLE))}")
     try:
-        settings = validated(EngineSettings, msgspec.structs.asdict(planner.settings) | changes)
-        check_pair(settings.mode, engine.verifier_info, engine.drafter_info)
+        settings = parse_settings(EngineSettings, msgspec.structs.asdict(planner.settings) | changes)
+        check_worker_pair(settings.mode, engine.verifier_info, engine.drafter_info)
     except StartupError as error:
         raise InvalidRequestError(str(error)) from None
     planner.settings = settings

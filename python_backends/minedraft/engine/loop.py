@@ -1,4 +1,4 @@
-"""The thread that owns the engine."""
+"""The thread that runs the engine."""
 
 import logging
 import queue
@@ -6,19 +6,19 @@ import threading
 import time
 from collections.abc import Callable
 
-from minedraft.engine.engine import Engine
-from minedraft.engine.request import Request
+from minedraft.engine.core import Engine
+from minedraft.engine.outputs.request import Request
 from minedraft.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_MOST_ACTIONS = 256  # between two steps, so that a flood of arrivals cannot stop the running streams
+_MAX_ACTIONS = 256  # between two steps, so that a flood of arrivals cannot stop the running streams
 _STUCK_SECONDS = 30.0
 
 
 class EngineLoop:
-    """Other threads reach the engine only through actions, which run between steps."""
+    """Steps the engine while it has work. Other threads reach it only through actions, which run between steps."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -30,11 +30,11 @@ class EngineLoop:
 
     @property
     def stuck(self) -> bool:
-        """For far longer than its present step was allowed."""
+        """Whether the current step has taken far longer than it was allowed."""
         return time.monotonic() - self._ticked > self.engine.step_allowance + _STUCK_SECONDS
 
     def submit(self, request: Request) -> None:
-        self.call(lambda: request.send_error(self.failure) if self.failure else self.engine.add(request))
+        self.call(lambda: request.fail(self.failure) if self.failure else self.engine.add(request))
 
     def abort(self, request: Request, error: Exception) -> None:
         self.call(lambda: None if self.failure else self.engine.abort(request, error))
@@ -49,7 +49,7 @@ class EngineLoop:
     def _run(self) -> None:
         while True:
             try:
-                if not self._act():
+                if not self._run_actions():
                     self.engine.close(UnavailableError("the server is shutting down"))
                     return
                 if (now := time.monotonic()) - self._ticked >= _TICK_SECONDS:
@@ -67,11 +67,13 @@ class EngineLoop:
     def _has_work(self) -> bool:
         return self.failure is None and self.engine.has_work
 
-    def _act(self) -> bool:
-        """Waits a moment for an action unless there is work. False once it is told to stop."""
-        for count in range(_MOST_ACTIONS):
+    def _run_actions(self) -> bool:
+        """Runs the queued actions. While idle, waits a moment for one. Returns False once it is told to stop."""
+        for count in range(_MAX_ACTIONS):
+            if self._actions.empty() and (count or self._has_work()):
+                break
             try:
-                action = self._actions.get(block=not count and not self._has_work(), timeout=_TICK_SECONDS)
+                action = self._actions.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 break
             if action is None:

@@ -1,1 +1,1 @@
-"""The OpenAI API over `minedraft_client`. It translates, and leaves all generation to the server."""
+"""The OpenAI-compatible API. It translates requests for `minedraft_client`, and generates nothing itself."""

@@ -1,1 +1,1 @@
-"""From settings to a model repository and a running tritonserver."""
+"""Writes a model repository from settings, and starts and supervises a tritonserver for it."""

@@ -1,4 +1,4 @@
-"""Where the server listens."""
+"""The host and ports that a server listens on."""
 
 import contextlib
 import errno
@@ -12,15 +12,15 @@ _SERVICES = ("http", "grpc", "metrics")
 
 @dataclass(frozen=True)
 class Addresses:
-    """A port of 0 stands for any free one."""
+    """A host, and a port for each of Triton's services. Port 0 means any free port."""
 
     host: str = "127.0.0.1"
     http: int = 0
     grpc: int = 0
     metrics: int = 0
 
-    def claimed(self) -> "Addresses":
-        """With real ports, each of which was free just now."""
+    def with_free_ports(self) -> "Addresses":
+        """Checks that every port is free now, and returns a copy in which each 0 is replaced by a free port."""
         ports: dict[str, int] = {}
         with contextlib.ExitStack() as sockets:
             for service in _SERVICES:
@@ -31,6 +31,7 @@ class Addresses:
         return replace(self, host=self.host, **ports)
 
     def flags(self) -> list[str]:
+        """The tritonserver flags that set these addresses."""
         flags = []
         for service in _SERVICES:
             # Triton's HTTP servers take an IPv6 address with a prefix, its gRPC server in brackets.
@@ -43,19 +44,17 @@ class Addresses:
 
 
 def listen(host: str, port: int, service: str) -> socket.socket:
+    """Opens a listening socket. A failure names the flag `--{service}-port`, or `--port` if `service` is empty."""
+    flag = f"--{service}-port" if service else "--port"
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartupError(
-                f"Port {port} is in use. Stop what holds it, or choose another with --{service}-port."
-            ) from None
-        raise StartupError(
-            f"Cannot listen on {host} port {port} ({error}). Check --host and --{service}-port."
-        ) from None
+            raise StartupError(f"Port {port} is in use. Stop what holds it, or choose another with {flag}.") from None
+        raise StartupError(f"Cannot listen on {host} port {port} ({error}). Check --host and {flag}.") from None
 
 
 def local_url(scheme: str, host: str, port: int) -> str:
-    """As a client on this machine reaches it."""
+    """The URL at which a client on this machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,25 +1,28 @@
-"""Plain HTTP to a server of ours."""
+"""HTTP requests to a server, and its Prometheus metrics."""
 
 import json
-import re
 import urllib.error
 import urllib.request
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
-from minedraft.engine.metrics import Family
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from minedraft.engine.metrics.definitions import Family
 from minedraft.errors import MineDraftError
 
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def read_url(url: str, body: Any = None, timeout: float = 120, headers: Mapping[str, str] | None = None) -> str:
-    """GET, or POST of JSON, straight to the server even where a proxy is set."""
+    """GETs `url`, or POSTs `body` to it as JSON. Ignores any proxy that the environment sets."""
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json", **(headers or {})})
     try:
-        with _DIRECT.open(request, timeout=timeout) as response:
+        with _NO_PROXY.open(request, timeout=timeout) as response:
             return str(response.read().decode())
     except urllib.error.HTTPError as error:
         with error:
@@ -27,13 +30,31 @@ def read_url(url: str, body: Any = None, timeout: float = 120, headers: Mapping[
 
 
 class Scrape:
-    """A metrics page."""
+    """The values on a Prometheus metrics page.
+
+    It parses only what is asked for, because `serve` reads two values twice a second on the workers' cores.
+    """
 
     def __init__(self, text: str) -> None:
-        self.series: defaultdict[str, list[tuple[dict[str, str], float]]] = defaultdict(list)
-        for name, labels, value in re.findall(r"^([\w:]+)(?:\{(.*)\})? (\S+)$", text, re.MULTILINE):
-            self.series[name].append((dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)))
+        # Given a "# TYPE" line, the parser would append "_total" to the names of Triton's own counters.
+        self._lines = [line for line in text.split("\n") if not line.startswith("#")]
+
+    @cached_property
+    def series(self) -> defaultdict[str, list[tuple[dict[str, str], float]]]:
+        """The labels and value of every sample, by the name that it has on the page."""
+        series = defaultdict(list)
+        for sample in _parse(self._lines):
+            series[sample.name].append((sample.labels, sample.value))
+        return series
 
     def get(self, family: Family, label: str | None = None) -> float:
-        """One value of the family's label, or the sum of all."""
-        return sum(value for labels, value in self.series[family.name] if label in (None, labels.get(family.label)))
+        """The family's value where its label equals `label`, or by default the sum over all of its labels."""
+        return sum(
+            sample.value
+            for sample in _parse(line for line in self._lines if line.startswith(family.name))
+            if sample.name == family.name and label in (None, sample.labels.get(family.label))
+        )
+
+
+def _parse(lines: Iterable[str]) -> list[Sample]:
+    return [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]

@@ -1,4 +1,4 @@
-"""Follows tritonserver's log, and keeps the file small."""
+"""Reads tritonserver's log as it grows, and truncates it when it gets large."""
 
 import json
 import os
@@ -9,37 +9,45 @@ from typing import Literal
 
 from minedraft.errors import FAILURE_MARK, PROGRESS_MARK
 
-_MOST_BYTES = 16 << 20
-# Only at the start of a message: further on there may be a client's text.
-_OURS = re.compile(rf'[IWE]\d+ \S+ \d+ \S+\] "?({re.escape(PROGRESS_MARK)}|{re.escape(FAILURE_MARK)})(.*)')
+_MAX_BYTES = 16 << 20
+# Matches a mark only at the start of a message, because the rest of a line may hold text from a client.
+_MODEL_MESSAGE = re.compile(rf'[IWE]\d+ \S+ \d+ \S+\] "?({re.escape(PROGRESS_MARK)}|{re.escape(FAILURE_MARK)})(.*)')
+_TRITON_LINE = re.compile(r"[IWE]\d{4} |[+|]|$")  # a message, a row of a table, or nothing
+_NO_GPU = re.compile(r"has kind KIND_GPU but|specifies invalid or unsupported gpu id")
 
 
-class Log:
+class LogReader:
     def __init__(self, path: Path) -> None:
         path.touch()
         self.path = path
-        self.first_error: str | None = None  # Triton's own
+        self.first_error: str | None = None  # the first load error that Triton itself logged
+        self.last_output: str | None = None  # the last line that a process printed outside Triton's logger
+        self.gpu_refusal: str | None = None  # why Triton refused a KIND_GPU instance
         self._file = path.open("rb")
-        self._unfinished = b""
+        self._partial_line = b""
 
-    def news(self) -> Iterator[tuple[Literal["progress", "failure"], str]]:
-        """What our models have said since the last call."""
-        *lines, self._unfinished = (self._unfinished + self._file.read()).split(b"\n")
-        if self._file.tell() > _MOST_BYTES:
-            os.truncate(self.path, 0)  # the server appends, so it starts again at the top
+    def new_messages(self) -> Iterator[tuple[Literal["progress", "failure"], str]]:
+        """Yields the kind and text of each message that the models have logged since the last call."""
+        *lines, self._partial_line = (self._partial_line + self._file.read()).split(b"\n")
+        if self._file.tell() > _MAX_BYTES:
+            os.truncate(self.path, 0)  # the server writes in append mode, so it continues at the start
             self._file.seek(0)
         for line in (each.decode(errors="replace") for each in lines):
-            if match := _OURS.match(line):
+            if match := _MODEL_MESSAGE.match(line):
                 yield "failure" if match[1] == FAILURE_MARK else "progress", _unescape(match[2])
+            elif not self.gpu_refusal and _NO_GPU.search(line):
+                self.gpu_refusal = _unescape(line.rpartition('] "')[2].strip()).splitlines()[0]
             elif "failed to load" in line or line.startswith("error"):
                 self.first_error = self.first_error or _unescape(line.rpartition('] "')[2].strip()).splitlines()[0]
+            elif not _TRITON_LINE.match(line):
+                self.last_output = line.strip()
 
     def close(self) -> None:
         self._file.close()
 
 
 def _unescape(text: str) -> str:
-    """Triton writes each message as a JSON string; `text` is the rest of one."""
+    """Decodes a message that Triton wrote as a JSON string. `text` lacks the opening quote."""
     try:
         return str(json.loads(f'"{text.strip()}'))
     except ValueError:

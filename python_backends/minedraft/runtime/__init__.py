@@ -1,1 +1,1 @@
-"""Running a model over a packed batch with paged KV."""
+"""Runs a model over a packed batch, with a paged KV cache."""

@@ -1,4 +1,4 @@
-"""Host memory in huge pages, which spare a stream of weights most of its TLB misses."""
+"""Host memory in huge pages, which avoid most TLB misses when weights are read sequentially."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ _CHUNK_BYTES = 256 << 20
 
 
 class Arena:
-    """Hands out zeroed tensors, end to end. A page costs memory only once it is touched."""
+    """Allocates zeroed tensors consecutively from large mappings. A page uses memory only once it is touched."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -29,7 +29,7 @@ class Arena:
 
 
 def release_freed_memory() -> None:
-    """Returns what loading left behind to the system."""
+    """Returns memory that loading freed to the operating system."""
     gc.collect()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,1 +1,1 @@
-"""From logits to tokens, the same way in both workers."""
+"""From logits to tokens. The verifier and the drafter use the same sampler."""

@@ -1,93 +1,90 @@
-"""Grammars, on llguidance: which tokens may follow an answer so far. The orchestrator uses it too, so no torch."""
+"""Finds the tokens that a grammar allows next, with llguidance. It has no torch, as the orchestrator uses it too."""
 
-import functools
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+from concurrent.futures import Future
 
 import llguidance
 import numpy as np
-from llguidance.hf import from_tokenizer
 from numpy.typing import NDArray
 
-from minedraft.checkpoints.vocabulary import load_tokenizer, read_eos_ids
 from minedraft.errors import GrammarError
-from minedraft.protocol import Grammar, Sampling
-
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer
-_KEPT_CALLS = 32  # a matcher that no call has used for this long is dropped
+from minedraft.protocol import MAX_DRAFTS, Grammar
+from minedraft.sampling.grammar_cache import BackgroundCompiler, compiled, token_index
 
 
-@functools.cache
-def token_index(folder: str, vocab_size: int) -> llguidance.LLTokenizer:
-    tokenizer = load_tokenizer(folder, Path(folder))
-    size = max(vocab_size, max(tokenizer.get_vocab().values()) + 1)
-    return from_tokenizer(tokenizer, size, sorted(read_eos_ids(Path(folder), tokenizer)) or None)
+class GrammarMatcher:
+    """Follows one sequence's output through its grammar.
 
+    A mask depends only on the grammar and the tokens, so a reloaded worker gives the same masks.
+    """
 
-@functools.lru_cache(maxsize=16)
-def _compiled(text: str, folder: str, vocab_size: int) -> llguidance.LLMatcher:
-    return llguidance.LLMatcher(token_index(folder, vocab_size), text, log_level=0, limits=_LIMITS)
+    def __init__(self, grammar: Grammar, min_tokens: int = 0) -> None:
+        self._grammar, self._min_tokens = grammar, min_tokens
+        self._output: list[int] = []
+        self._matcher: llguidance.LLMatcher | None = None
+        # The matcher has consumed this many tokens of the output, and then these drafts.
+        self._num_consumed = 0
+        self._drafts: list[int] = []
+        self._compilation: Future[object] | None = None
 
+    def is_ready(self, compiler: BackgroundCompiler) -> bool:
+        """Returns whether `allowed` would be quick. The first call has `compiler` start on a slow grammar."""
+        if self._grammar.slow and self._compilation is None:
+            self._compilation = compiler.submit(self._grammar)
+        return self._compilation is None or self._compilation.done()
 
-@dataclass
-class _Cursor:
-    matcher: llguidance.LLMatcher
-    consumed: list[int] = field(default_factory=list)
-    last_call: int = 0
+    def append(self, tokens: list[int]) -> None:
+        """Adds committed tokens to the output."""
+        self._output += tokens
 
-
-class Matchers:
-    """Only a cache: a mask depends on nothing but the grammar and the answer, so a reloaded worker gives the same."""
-
-    def __init__(self) -> None:
-        self._cursors: dict[tuple[int, int], _Cursor] = {}
-        self._calls = 0
-
-    def next_call(self) -> None:
-        self._calls += 1
-        for key in [key for key, each in self._cursors.items() if self._calls - each.last_call > _KEPT_CALLS]:
-            del self._cursors[key]
-
-    def allowed(self, sampling: Sampling, answer: list[int]) -> NDArray[np.bool_]:
-        """By token id. Raises if `answer` breaks the grammar, or nothing can follow it."""
-        grammar = sampling.grammar
-        assert grammar is not None
-        matcher = self._moved(grammar, sampling.choice, answer)
+    def allowed(self, drafts: Sequence[int] = ()) -> NDArray[np.bool_]:
+        """Returns which token ids may follow the output and then `drafts`. Raises `GrammarError` if none may."""
+        grammar = self._grammar
+        eos_ids = token_index(grammar.folder, grammar.vocab_size).eos_tokens
+        matcher = self._advance(drafts, eos_ids)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        _check(matcher)
+        _raise_if_failed(matcher)
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
-        allowed[token_index(grammar.folder, grammar.vocab_size).eos_tokens] = False
+        allowed[eos_ids] = False
         allowed = allowed[: grammar.vocab_size]
-        # min_tokens gives way where the grammar has nothing left to say.
-        long_enough = sampling.prompt_length + len(answer) >= sampling.min_length
-        if matcher.is_accepting() and (long_enough or not allowed.any()):
+        # min_tokens is ignored where the grammar allows nothing but the end.
+        if matcher.is_accepting() and (len(self._output) + len(drafts) >= self._min_tokens or not allowed.any()):
             allowed[list(grammar.end_ids)] = True
         if not allowed.any():
             raise GrammarError("no token of this model can go on with it")
         return allowed
 
-    def _moved(self, grammar: Grammar, choice: int, answer: list[int]) -> llguidance.LLMatcher:
-        cursor = self._cursors.get((grammar.key, choice))
-        if cursor:
-            kept = min(len(answer), len(cursor.consumed))
-            while answer[:kept] != cursor.consumed[:kept]:
-                kept -= 1
-            cursor.matcher.rollback(len(cursor.consumed) - kept)  # rejected drafts
-            del cursor.consumed[kept:]
-        if cursor is None or cursor.matcher.is_error():  # which only a draft may have caused
-            compiled = _compiled(grammar.text, grammar.folder, grammar.vocab_size)
-            cursor = self._cursors[grammar.key, choice] = _Cursor(compiled.deep_copy())
-        cursor.last_call = self._calls
-        new = answer[len(cursor.consumed) :]
-        ended = not set(token_index(grammar.folder, grammar.vocab_size).eos_tokens).isdisjoint(new)
-        taken = 0 if ended else cursor.matcher.try_consume_tokens(new)
-        cursor.consumed += new[:taken]
-        _check(cursor.matcher)
-        if taken < len(new):
+    def forced(self) -> list[int]:
+        """Returns the tokens that must follow the output. The last may be missing, if a longer token could start so."""
+        eos_ids = token_index(self._grammar.folder, self._grammar.vocab_size).eos_tokens
+        try:
+            return self._advance((), eos_ids).compute_ff_tokens()[:MAX_DRAFTS]
+        except GrammarError:  # the output has ended, or `allowed` will report it
+            return []
+
+    def _advance(self, drafts: Sequence[int], eos_ids: list[int]) -> llguidance.LLMatcher:
+        """Moves the matcher to the end of the output and `drafts`, rolling back the drafts that were rejected."""
+        wanted, matcher = [*self._output[self._num_consumed :], *drafts], self._matcher
+        num_kept = min(len(wanted), len(self._drafts))
+        while wanted[:num_kept] != self._drafts[:num_kept]:
+            num_kept -= 1
+        if matcher is not None:
+            matcher.rollback(len(self._drafts) - num_kept)
+        if matcher is None or matcher.is_error():  # a draft can leave it in an error state
+            grammar = self._grammar
+            matcher = self._matcher = compiled(grammar.text, grammar.folder, grammar.vocab_size).deep_copy()
+            wanted, self._num_consumed, num_kept = [*self._output, *drafts], 0, 0
+        new = wanted[num_kept:]
+        num_matched = num_kept + (matcher.try_consume_tokens(new) if set(eos_ids).isdisjoint(new) else 0)
+        num_committed = min(num_matched, len(self._output) - self._num_consumed)
+        self._num_consumed += num_committed
+        self._drafts = wanted[num_committed:num_matched]
+        _raise_if_failed(matcher)
+        if num_matched < len(wanted):
             raise GrammarError("the answer has left it")
-        return cursor.matcher
+        return matcher
 
 
-def _check(matcher: llguidance.LLMatcher) -> None:
+def _raise_if_failed(matcher: llguidance.LLMatcher) -> None:
     if matcher.is_error():
         raise GrammarError(" ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:300])

@@ -1,1 +1,1 @@
-"""Who computes what in each step. No tensors and no Triton."""
+"""Decides what each worker computes in each step. Nothing here touches a tensor or Triton."""

@@ -1,61 +1,84 @@
-"""A sequence: its tokens and, for each model, a count of those computed."""
+"""A sequence, and how far each worker has computed it."""
 
 from dataclasses import dataclass, field
 
-from minedraft.protocol import Forwarded, Sampling
+from minedraft.protocol import Forwarded, SamplingParams
+from minedraft.scheduling.prediction import PredictionCursor
 
 
 @dataclass(slots=True)
-class Progress:
-    """One sequence in one worker's pool."""
+class KVState:
+    """One sequence in one worker's KV cache."""
 
-    computed: int = 0  # committed tokens whose KV is in `blocks`; never the last token
-    blocks: list[int] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as was needed
-    published: int = 0  # blocks already offered to the prefix cache
-    in_flight: bool = False  # named in a call that has not returned
+    # Committed tokens whose KV is in the cache. The last token is never counted: its logits are still needed.
+    num_computed: int = 0
+    # Also counts positions that are not confirmed yet: the verifier's passes in flight, or the drafter's drafts.
+    num_scheduled: int = 0
+    block_tables: list[list[int]] = field(default_factory=list)  # one for each cache group, all of one length
+    capacity: int = 0  # positions that the block tables cover
+    block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, computed on demand
+    num_cached_blocks: int = 0  # blocks already offered to the prefix cache
+    # What the worker has been told; see `StateTracker`.
+    slot: int | None = None
+    sent_capacity: int = 0
+    num_sent_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Drafts:
-    """Where a sequence's pending drafts lie. Their values stay unread."""
+    """Where a sequence's draft tokens are. The orchestrator does not read those of the drafter."""
 
     tensor: Forwarded
     offset: int
     confidences: list[float]
-    length: int  # of the sequence that they extend
+    position: int  # of the first draft
+    guess: int | None = None  # for lookahead drafts: the token that they assume at `position - 1`
+    # Inline drafts have these in place of a tensor. Their `confidences` are survivals: each includes those before it.
+    tokens: list[int] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Features:
-    """Where the target's features for a sequence's newest positions lie, until the next step hands them on."""
+@dataclass(slots=True)
+class HiddenStates:
+    """Where the target's hidden states for a sequence's newest positions are, until the draft head gets them."""
 
     tensor: Forwarded
-    total: int  # positions in the tensor
+    total: int  # positions in the whole tensor
     offset: int
     row: int
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    tokens: list[int]
+    """One choice of one request."""
+
+    tokens: list[int]  # the prompt and the committed output
     max_length: int
-    sampling: Sampling = field(default_factory=Sampling)
-    salt: bytes = b""  # sequences share blocks only with those of the same salt
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    salt: bytes = b""  # sequences share blocks only with sequences of the same salt
+    priority: int = 0  # a lower value starts earlier, and is preempted later
+    prediction: PredictionCursor | None = None  # with one, the drafter never sees this sequence
+    adapter: int = 0  # as in `NewRequest`
     prompt_length: int = field(init=False)
-    target: Progress = field(default_factory=Progress)
-    draft: Progress = field(default_factory=Progress)
-    drafts: Drafts | None = None
-    features: Features | None = None
-    # Positions whose features the drafter has, or is about to get. It cannot catch up with the target's count.
-    fed: int = 0
-    batch: int | None = None  # None unless running
-    cached_tokens: int = 0  # of its prompt, found in the target's prefix cache
+    target: KVState = field(default_factory=KVState)
+    draft: KVState = field(default_factory=KVState)
+    drafts: Drafts | None = None  # kept until the output of the pass that verifies them arrives
+    num_drafts_in_flight: int = 0  # while not 0, its next position depends on how many are accepted
+    forced: list[int] = field(default_factory=list)  # what its grammar forces after `tokens`
+    last_forced: int = field(init=False)  # its length when that was last not empty; 0 without a grammar
+    hidden_states: HiddenStates | None = None
+    # Positions whose hidden states the draft head has or is about to get. Once this is behind
+    # `target.num_computed` it stays behind, because old hidden states are not kept.
+    num_hidden_states: int = 0
+    batch: int | None = None  # 0 or 1 while it is running
+    cached_tokens: int = 0  # prompt tokens found in the target's prefix cache
+    num_unscored: int = field(init=False)  # the last prompt tokens, whose logprobs are still wanted
     preemptions: int = 0
     finished: bool = False
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.last_forced = self.prompt_length if self.sampling.grammar else 0
+        self.num_unscored = 0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1
 
     @property
     def awaits_first_token(self) -> bool:
@@ -63,5 +86,10 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        """Only its last token is left for the target to compute."""
-        return self.target.computed == len(self.tokens) - 1
+        """Whether its next pass computes only its last token, which may itself still be in flight."""
+        return self.target.num_scheduled >= len(self.tokens) - 1
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether it is in a verifier pass whose output has not been handled."""
+        return self.target.num_scheduled > self.target.num_computed

@@ -1,12 +1,12 @@
-"""A plan for a step, and the calls that the scheduler makes of it."""
+"""The scheduler's input, a plan, and its output, the calls to the two workers."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from minedraft.protocol import Batch, Forwarded, Row
-from minedraft.scheduling.sequence import Drafts, Progress, Sequence
+from minedraft.protocol import MAX_DRAFT_TENSORS, DraftCommand, EarlyStop, Forwarded, VerifyBatch
+from minedraft.scheduling.sequence import Drafts, Sequence
 
 
 class Mode(str, Enum):
@@ -16,78 +16,72 @@ class Mode(str, Enum):
     AHEAD = "ahead"
 
 
-# (tokens in the pass without drafts, rows with drafts, each draft's chance, best first) -> drafts to verify
-Budget = Callable[[int, int, list[float]], int]
+# (tokens in the pass without drafts, rows with drafts, each draft's survival in falling order) -> drafts to verify
+DraftBudget = Callable[[int, int, list[float]], int]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How to speculate in the next steps."""
+
     mode: Mode
-    k: int = 0
-    stop_below: float = 0.0  # for these three, see `Batch`
-    pass_needs: float = 0.0
-    calibration: tuple[float, ...] = ()
-    budget: Budget | None = None
-    # Drafter prefill tokens that fit beside each of the verifier's without delaying a first token.
+    k: int = 0  # the most drafts for a sequence
+    early_stop: EarlyStop = field(default_factory=EarlyStop)
+    budget: DraftBudget | None = None  # None verifies every draft that fits
+    # Prefill tokens that the drafter computes in the time that the verifier needs for one, on separate devices.
     prefill_ratio: float = 0.0
-    most_lag: float = math.inf  # tokens that the drafter may catch up on, for each that a sequence has left
-    drafter_off: bool = False  # it gets no call, not even to keep its state up
+    max_lag: float = math.inf  # tokens that the drafter may catch up on, for each token that a sequence has left
+    drafter_off: bool = False  # no calls at all, not even to pass hidden states to a draft head
 
 
-@dataclass
-class Call:
-    batch: Batch = field(default_factory=lambda: Batch([]))
-    sequences: list[Sequence] = field(default_factory=list)
-    drafts: list[Drafts | None] = field(default_factory=list)  # what each row forwards
-    tensors: list[Forwarded] = field(default_factory=list)
+NO_DRAFTER = Plan(Mode.PLAIN, drafter_off=True)
 
-    @property
-    def tokens(self) -> int:
-        return sum(len(row.tokens) + row.num_drafts for row in self.batch.rows)
 
-    def add(
-        self, sequence: Sequence, progress: Progress, end: int, picks: int, drafts: Drafts | None = None, count: int = 0
-    ) -> None:
-        """Adds a row that computes `sequence` up to `end`, then `count` of `drafts`."""
-        start = progress.computed
-        row = Row(start, sequence.tokens[start:end], progress.blocks.copy(), picks)
-        if picks:
-            row.sampling = sequence.sampling
-            if sequence.sampling.needs_history:
-                row.history = sequence.tokens[:start]
-        if drafts and count:
-            row.draft_offset, row.num_drafts = self._offset_of(drafts.tensor) + drafts.offset, count
-        progress.in_flight = True
-        self.batch.rows.append(row)
-        self.sequences.append(sequence)
-        self.drafts.append(drafts if count else None)
+class DraftTensors(list[Forwarded]):
+    """The draft tensors that one call forwards."""
 
-    def add_fed(self, sequence: Sequence, picks: int) -> None:
-        """Adds a row that hands the drafter a sequence's pending features, each with the token after it."""
-        features, progress = sequence.features, sequence.draft
-        assert features is not None and all(tensor is features.tensor for tensor in self.tensors)
-        self.add(sequence, progress, sequence.fed, picks)
-        row = self.batch.rows[-1]
-        row.tokens = sequence.tokens[row.start + 1 : sequence.fed + 1]
-        if row.sampling.needs_history:
-            row.history = sequence.tokens[: row.start + 1]
-        row.feature_offset, row.feature_row = features.offset, features.row
-        self.tensors, self.batch.feature_count, sequence.features = [features.tensor], features.total, None
+    def can_take(self, drafts: Drafts) -> bool:
+        """Returns whether the call can forward `drafts`. After a change of mode they may come from many calls."""
+        return len(self) < MAX_DRAFT_TENSORS or any(tensor is drafts.tensor for tensor in self)
 
-    def _offset_of(self, wanted: Forwarded) -> int:
-        offset = 0
-        for tensor in self.tensors:
-            if tensor is wanted:
+    def offset_of(self, drafts: Drafts) -> int:
+        """Returns where `drafts` start in the concatenated tensors, adding their tensor if it is new."""
+        offset = drafts.offset
+        for tensor in self:
+            if tensor is drafts.tensor:
                 return offset
             offset += len(tensor)
-        self.tensors.append(wanted)
+        self.append(drafts.tensor)
         return offset
 
 
-@dataclass
-class Step:
-    """Its two calls run at the same time. `mode` is the one in force, after any fallback."""
+@dataclass(eq=False)
+class VerifyCall:
+    """One pass of the verifier. `sequences` and `drafts` have an entry for each row."""
 
-    mode: Mode
-    verify: Call | None = None
-    draft: Call | None = None
+    batch: VerifyBatch = field(default_factory=lambda: VerifyBatch([]))
+    sequences: list[Sequence] = field(default_factory=list)
+    drafts: list[Drafts | None] = field(default_factory=list)
+    tensors: DraftTensors = field(default_factory=DraftTensors)
+    num_tokens: int = 0  # drafts included
+    num_drafts: int = 0
+    has_prefill: bool = False
+    samples: bool = False  # whether any row does
+    best_trimmed: float = 0.0  # the survival of the best draft that the budget left out
+    batch_index: int = 0  # in `parallel` mode
+    synchronous: bool = False  # nothing can run during this pass, so the call that submits it also collects it
+    drafted_beside: bool = False  # the drafter has had its call during this pass
+
+
+@dataclass(eq=False)
+class DraftCall:
+    """One round of the drafter. `sequences` has an entry for each row."""
+
+    command: DraftCommand
+    sequences: list[Sequence] = field(default_factory=list)
+    tensors: DraftTensors = field(default_factory=DraftTensors)  # for a draft head: the hidden states
+
+    @property
+    def num_tokens(self) -> int:
+        """The tokens of its first forward pass."""
+        return sum(row.end - row.start for row in self.command.rows)

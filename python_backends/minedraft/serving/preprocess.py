@@ -1,4 +1,4 @@
-"""The `preprocess` model: TensorRT-LLM's tensors to the orchestrator's, as the first step of `ensemble`."""
+"""The `preprocess` model: the first step of `ensemble`, which converts TensorRT-LLM's inputs to the orchestrator's."""
 
 import json
 from typing import Any
@@ -7,12 +7,12 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from minedraft.errors import InvalidRequestError
-from minedraft.serving.failures import error_response
-from minedraft.serving.inputs import Inputs
-from minedraft.serving.outputs import strings
+from minedraft.serving.errors import error_response
+from minedraft.serving.frontend.inputs import RequestInputs
+from minedraft.serving.frontend.outputs import string_array
 
-_LISTS = ("stop_words", "bad_words", "embedding_bias_words", "embedding_bias_weights")
-_NOT_SAMPLING = (
+_LIST_INPUTS = ("stop_words", "bad_words", "embedding_bias_words", "embedding_bias_weights")
+_NON_SAMPLING_INPUTS = (
     "text_input",
     "stream",
     "exclude_input_in_output",
@@ -29,14 +29,14 @@ class PreprocessModel:
 
 def _respond(request: Any) -> Any:
     try:
-        inputs = Inputs(request)
-        stream, given = inputs.one("stream", False), _sampling_parameters(inputs)
+        inputs = RequestInputs(request)
+        stream, parameters = inputs.scalar("stream", False), _sampling_parameters(inputs)
         arrays = {
-            "prompt": strings([inputs.one("text_input")]),
-            "sampling_parameters": strings([json.dumps(given)]),
+            "prompt": string_array([inputs.scalar("text_input")]),
+            "sampling_parameters": string_array([json.dumps(parameters)]),
             "streaming": np.array([stream]),
-            "exclude_input": np.array([stream or inputs.one("exclude_input_in_output", False)]),
-            # An ensemble answers only once it has every output, so all are switched on.
+            "exclude_input": np.array([stream or inputs.scalar("exclude_input_in_output", False)]),
+            # Feeds every `return_*` input, because an ensemble responds only once it has all of its outputs.
             "always": np.array([True]),
         }
         requested = request.requested_output_names()
@@ -47,23 +47,24 @@ def _respond(request: Any) -> Any:
         return error_response(error)
 
 
-def _sampling_parameters(inputs: Inputs) -> dict[str, Any]:
-    given = dict(inputs.parameters)
-    for name in inputs.lists.keys() - _NOT_SAMPLING:
-        value = given[name] = inputs.lists[name] if name in _LISTS else inputs.one(name)
+def _sampling_parameters(inputs: RequestInputs) -> dict[str, Any]:
+    """Converts TensorRT-LLM's sampling tensors to a `sampling_parameters` object."""
+    parameters = dict(inputs.parameters)
+    for name in inputs.tensors.keys() - _NON_SAMPLING_INPUTS:
+        value = parameters[name] = inputs.tensors[name] if name in _LIST_INPUTS else inputs.scalar(name)
         if isinstance(value, float):
             if not np.isfinite(value):
                 raise InvalidRequestError(f"{name} must be a finite number")
-            given[name] = float(str(np.float32(value)))  # 0.7 as the client wrote it, not 0.699999988
-    given.pop("embedding_bias_weights", None)  # without its words, which are refused, it means nothing
-    if given.pop("return_log_probs", False):
-        given["logprobs"] = 0
-    if (end_id := given.pop("end_id", None)) is not None:
-        # It replaces the model's own, and -1 is how load tools ask for none.
-        given.update(ignore_eos=True, stop_token_ids=[] if end_id == -1 else [end_id])
+            parameters[name] = float(str(np.float32(value)))  # 0.7 as the client wrote it, not 0.699999988
+    parameters.pop("embedding_bias_weights", None)  # meaningless without embedding_bias_words, which is refused
+    if parameters.pop("return_log_probs", False):
+        parameters["logprobs"] = 0
+    if (end_id := parameters.pop("end_id", None)) is not None:
+        # end_id replaces the model's EOS token. Load generators send -1 to ask for none.
+        parameters.update(ignore_eos=True, stop_token_ids=[] if end_id == -1 else [end_id])
     # TensorRT-LLM is greedy unless top_k or top_p says otherwise, and 0 means "not set" for both.
-    if given.get("top_p") == 0:
-        del given["top_p"]
-    if "top_p" not in given and not given.get("top_k"):
-        given["top_k"] = 1
-    return given
+    if parameters.get("top_p") == 0:
+        del parameters["top_p"]
+    if "top_p" not in parameters and not parameters.get("top_k"):
+        parameters["top_k"] = 1
+    return parameters

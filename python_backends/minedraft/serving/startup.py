@@ -1,8 +1,9 @@
-"""What every model does in `initialize`: read its settings, log through Triton, and fail in one line."""
+"""Helpers for a model's `initialize`: reading its config, logging through Triton, and reporting a failed start."""
 
 import contextlib
 import gc
 import json
+import locale
 import logging
 import os
 import sys
@@ -11,48 +12,58 @@ from collections.abc import Iterator, Mapping
 import triton_python_backend_utils as pb_utils
 
 from minedraft.errors import FAILURE_MARK, PROGRESS_MARK, MineDraftError
+from minedraft.garbage_collection import gc_paused
 
 
-class _TritonLog(logging.Handler):
+class _TritonLogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        log = pb_utils.Logger
-        write = (
-            log.log_error
-            if record.levelno >= logging.ERROR
-            else log.log_warn
-            if record.levelno >= logging.WARNING
-            else log.log_info
-        )
-        write(PROGRESS_MARK + self.format(record))
+        message = PROGRESS_MARK + _printable(self.format(record))
+        if record.levelno >= logging.ERROR:
+            pb_utils.Logger.log_error(message)
+        elif record.levelno >= logging.WARNING:
+            pb_utils.Logger.log_warn(message)
+        else:
+            pb_utils.Logger.log_info(message)
+
+
+def _printable(text: str) -> str:
+    """Restores the letters of paths, which the stub's Python reads as surrogates. Triton refuses those."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
 def parameters_of(args: Mapping[str, str]) -> dict[str, str]:
+    """The `parameters` of the model's config.pbtxt, from the arguments of `initialize`."""
     return {
         name: value["string_value"] for name, value in json.loads(args["model_config"]).get("parameters", {}).items()
     }
 
 
-def without_torch() -> None:
-    """For a model that needs only transformers' tokenizers, which would import torch: seconds, and 200 MB."""
+def block_torch_import() -> None:
+    """Stops transformers from importing torch, which costs seconds and 200 MB, where only its tokenizers are used."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
 def starting() -> Iterator[None]:
-    """Enter before importing torch or transformers, which read these variables once."""
+    """Sets up the process and its logging, and reports a `MineDraftError` as a one-line load failure.
+
+    Enter it before importing torch or transformers, which read their environment variables at import.
+    """
+    sys.path[:] = filter(None, sys.path)  # "" is the working folder, where a file such as kernels.py would be run
+    with contextlib.suppress(locale.Error):
+        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")  # the stub leaves it at ASCII, for text files and pipes too
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # an idle thread must not spin on the other worker's core
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logger = logging.getLogger("minedraft")
-    logger.handlers, logger.propagate = [_TritonLog()], False
+    logger.handlers, logger.propagate = [_TritonLogHandler()], False
     logger.setLevel(logging.INFO)
-    gc.disable()  # imports make a great many objects, and all of them stay
-    try:
-        yield
-    except MineDraftError as error:
-        pb_utils.Logger.log_error(FAILURE_MARK + str(error))
-        raise pb_utils.TritonModelException(str(error)) from None
-    finally:
-        gc.freeze()  # or each full collection would stop a step to walk all of torch's objects
-        gc.enable()
+    with gc_paused():
+        try:
+            yield
+        except MineDraftError as error:
+            pb_utils.Logger.log_error(FAILURE_MARK + _printable(str(error)))
+            raise pb_utils.TritonModelException(_printable(str(error))) from None
+        finally:
+            gc.freeze()  # otherwise each full collection would stall a step to scan all of torch's objects

@@ -1,1 +1,1 @@
-"""Distilling a drafting head from a target's own answers."""
+"""Trains draft heads by distillation from a target's own answers."""

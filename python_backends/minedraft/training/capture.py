@@ -1,4 +1,4 @@
-"""The target answers the prompts through the verifier, which hands over its features as it does when serving."""
+"""Generates training data: the target answers the prompts, and returns its hidden states as it does when serving."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from minedraft.protocol import Batch, Row, Sampling
+from minedraft.protocol import NewRequest, SamplingParams, StateUpdate, VerifyBatch, VerifyCommand, VerifyRow
 from minedraft.workers.verifier import VerifierWorker
 
 _PREFILL_TOKENS = 256
@@ -16,16 +16,16 @@ _PREFILL_TOKENS = 256
 class Example:
     tokens: Tensor
     prompt_length: int
-    features: Tensor  # of every token but the last, on the host: the taps and then the final state
+    hidden_states: Tensor  # of every token but the last, on the host: the aux layers and then the final state
 
 
 @dataclass(eq=False)
-class _Answer:
+class _Generation:
+    slot: int
     tokens: list[int]
-    sampling: Sampling
-    blocks: list[int]
-    computed: int = 0
-    features: list[Tensor] = field(default_factory=list)
+    prompt_length: int
+    num_computed: int = 0
+    hidden_states: list[Tensor] = field(default_factory=list)
 
 
 def capture(
@@ -37,37 +37,53 @@ def capture(
     seed: int,
     advance: Callable[[int], object],
 ) -> list[Example]:
-    """`advance` is told of finished answers. The pool is split evenly between as many as run at once."""
-    info, dtype = verifier.describe(), verifier.model.dtype
-    each = -(-info.max_model_len // info.block_size)
-    places = [list(range(first, first + each)) for first in range(0, info.num_blocks - each + 1, each)]
-    waiting, running, examples = list(enumerate(prompts))[::-1], list[_Answer](), list[Example]()
+    """Answers every prompt, and calls `advance` for each answer. Each slot owns an equal part of the KV cache."""
+    info = verifier.describe()
+    blocks_per_slot = -(-info.max_model_len // info.block_size)
+    blocks_by_group = [1 if group.recurrent else blocks_per_slot for group in info.groups]  # that a slot owns
+    free_slots = list(
+        range(min(group.num_blocks // count for group, count in zip(info.groups, blocks_by_group, strict=True)))
+    )
+    waiting, running, examples = list(enumerate(prompts))[::-1], list[_Generation](), list[Example]()
+    update = StateUpdate(reset=True)
     while waiting or running:
-        while waiting and places:
-            index, prompt = waiting.pop()
-            sampling = Sampling(temperature=temperature, seed=(seed + index) % 2**64, prompt_length=len(prompt))
-            running.append(_Answer(list(prompt), sampling, places.pop()))
-        rows, answers, room = [], [], _PREFILL_TOKENS
-        for answer in running:
-            tokens = answer.tokens[answer.computed : answer.computed + max(room, 1)]
-            if room > 0 or answer.computed + 1 == len(answer.tokens):
-                room -= len(tokens) - 1
-                picks = int(answer.computed + len(tokens) == len(answer.tokens))
-                rows.append(
-                    Row(answer.computed, tokens, answer.blocks, picks, sampling=answer.sampling, keep_features=True)
-                )
-                answers.append(answer)
-        verdict, sent = verifier.verify(Batch(rows), [])
-        assert sent is not None
-        features = sent.cpu().view(dtype).view(sum(verdict.feature_counts), -1).split(verdict.feature_counts)
-        for answer, own, new in zip(answers, features, verdict.tokens, strict=True):
-            answer.features.append(own)
-            answer.computed += len(own)
-            answer.tokens += new
-            prompt_length = answer.sampling.prompt_length
-            if new and (new[0] in end_ids or len(answer.tokens) >= min(prompt_length + max_tokens, info.max_model_len)):
-                examples.append(Example(torch.tensor(answer.tokens), prompt_length, torch.cat(answer.features)))
-                running.remove(answer)
-                places.append(answer.blocks)
+        while waiting and free_slots:
+            (index, prompt), slot = waiting.pop(), free_slots.pop()
+            sampling = SamplingParams(temperature=temperature, seed=(seed + index) % 2**64, prompt_length=len(prompt))
+            update.new_requests.append(NewRequest(slot, prompt, sampling))
+            update.new_blocks += (
+                (group, slot, block, slot * count + block)
+                for group, count in enumerate(blocks_by_group)
+                for block in range(count)
+            )
+            running.append(_Generation(slot, list(prompt), len(prompt)))
+        scheduled = _schedule(running)
+        rows = list(scheduled.values())
+        output, sent = verifier.verify(VerifyCommand(VerifyBatch(rows, update)), [])
+        assert output is not None and sent is not None
+        update, lengths = StateUpdate(), [row.end - row.start for row in rows]
+        hidden_states = sent.cpu().view(verifier.model.dtype).view(sum(lengths), -1).split(lengths)
+        for each, states, tokens in zip(scheduled, hidden_states, output.tokens, strict=True):
+            each.hidden_states.append(states)
+            each.num_computed += len(states)
+            each.tokens += tokens
+            max_length = min(each.prompt_length + max_tokens, info.max_model_len)
+            if tokens and (tokens[0] in end_ids or len(each.tokens) >= max_length):
+                examples.append(Example(torch.tensor(each.tokens), each.prompt_length, torch.cat(each.hidden_states)))
+                running.remove(each)
+                free_slots.append(each.slot)
+                update.freed_slots.append(each.slot)
                 advance(1)
     return examples
+
+
+def _schedule(running: list[_Generation]) -> dict[_Generation, VerifyRow]:
+    """Gives each decoding sequence its token, and the others a chunk of prefill while there is room."""
+    rows, room = {}, _PREFILL_TOKENS
+    for each in running:
+        start, length = each.num_computed, len(each.tokens)
+        if room > 0 or start + 1 == length:
+            end = min(length, start + max(room, 1))
+            room -= end - start - 1
+            rows[each] = VerifyRow(each.slot, start, end, sample=end == length, return_hidden_states=True)
+    return rows

@@ -1,4 +1,4 @@
-"""Fits a head to the target's distributions over its own answers."""
+"""The training loop: distils the target's next-token distributions on its own answers into a head."""
 
 import math
 import random
@@ -10,26 +10,29 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from minedraft.checkpoints.heads import Head
-from minedraft.drafters.block import BlockNetwork
-from minedraft.drafters.chain import Chain, Eagle, Eagle3
-from minedraft.drafters.network import OwnNetwork
+from minedraft.drafters.heads.base import LlamaDraftHead
+from minedraft.drafters.heads.block import BlockDraftHead
+from minedraft.drafters.heads.eagle import Eagle, Eagle3, LlamaAutoregressiveHead
 from minedraft.training.capture import Example
-from minedraft.training.initial import new_network
-from minedraft.training.unrolling import unroll_block, unroll_chain
+from minedraft.training.initial import init_head
+from minedraft.training.unrolling import unroll_autoregressive, unroll_block
 
-_DEPTH_WEIGHT = 0.6  # a later draft counts only if those before it pass
-_TEACHER_TEMPERATURE = 0.7  # most of what is verified is near the top of the distribution
-_WARM_UP_SHARE, _DECAY_SHARE = 0.05, 0.6  # of the steps
-_WHOLE_VOCABULARY_SHARE = 0.1  # of the steps, at the end, for a format that cannot store a reduced vocabulary
+_DEPTH_WEIGHT = 0.6  # the loss decays with depth, because a draft counts only if the earlier ones are accepted
+_TEACHER_TEMPERATURE = 0.7  # below 1, because most verified tokens are near the top of the distribution
+_WARM_UP_FRACTION, _DECAY_FRACTION = 0.05, 0.6  # of the steps
+_FULL_VOCAB_FRACTION = 0.1  # the last steps use the full vocabulary, if the format cannot store a reduced one
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingConfig:
+    """The data and hyperparameters, which are the same for every head that is trained."""
+
     examples: list[Example]
     embeddings: Tensor  # the target's, like `output_head`
     output_head: Tensor
-    common_ids: Tensor  # ascending. The loss is over these, since the whole head may outweigh the network.
-    drafts: int
+    # Ascending. The loss covers only these ids, because the full output head can cost more than the rest of the head.
+    draft_vocab_ids: Tensor
+    drafts: int  # in one round
     epochs: float
     learning_rate: float
     batch_size: int  # sequences in a step
@@ -41,76 +44,94 @@ class Lesson:
         return max(1, round(self.epochs * len(self.examples) / self.batch_size))
 
 
-def commonest_ids(examples: list[Example], vocab_size: int, count: int) -> Tensor:
-    """Among ids that are as rare, the lower: tokenizers number their commoner tokens first."""
-    seen = torch.cat([example.tokens for example in examples]).bincount(minlength=vocab_size)
-    return seen.argsort(descending=True, stable=True)[:count].sort().values
+def most_frequent_ids(examples: list[Example], vocab_size: int, count: int) -> Tensor:
+    """The `count` most frequent token ids, ascending. Ties go to the lower id: tokenizers put common tokens first."""
+    counts = torch.cat([example.tokens for example in examples]).bincount(minlength=vocab_size)
+    return counts.argsort(descending=True, stable=True)[:count].sort().values
 
 
-class Fitting:
-    def __init__(self, head: Head, lesson: Lesson) -> None:
-        torch.manual_seed(lesson.seed)
-        self._lesson, self._tapped, hidden = lesson, bool(head.needs.taps), head.target_hidden_size
-        # Taps differ in scale by orders of magnitude. The first position is an outlier in all of them.
-        sample = torch.cat([example.features[1:] for example in lesson.examples[:64]]).float()
-        spread = sample.square().mean(0).sqrt().clamp(min=1e-6).to(lesson.device)
-        self._tap_spread, self._final_spread = spread[:-hidden], spread[-hidden:]
-        self._whole_head = lesson.output_head.to(lesson.device, torch.float32)
-        self._common_head = self._whole_head[lesson.common_ids]
-        self.network = new_network(head, lesson.embeddings, lesson.output_head, lesson.common_ids).to(lesson.device)
+class HeadTrainer:
+    """Trains one new head with AdamW."""
 
-    def run(self, report: Callable[[float, float], object]) -> OwnNetwork:
-        """`report` gets each step's loss, and the share of its first drafts that were the target's likeliest."""
-        lesson, network, chance = self._lesson, self.network, random.Random(self._lesson.seed)
-        learnt = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        optimiser = torch.optim.AdamW(learnt, lesson.learning_rate, (0.9, 0.95), weight_decay=0.05, fused=True)
+    def __init__(self, head: Head, config: TrainingConfig) -> None:
+        torch.manual_seed(config.seed)
+        self._config, self._uses_aux_layers, hidden = (
+            config,
+            bool(head.hidden_state_spec.aux_layers),
+            head.target_hidden_size,
+        )
+        # Hidden states differ in scale by orders of magnitude, so they are divided by their RMS.
+        # The first position is an outlier in every layer, and is left out.
+        sample = torch.cat([example.hidden_states[1:] for example in config.examples[:64]]).float()
+        rms = sample.square().mean(0).sqrt().clamp(min=1e-6).to(config.device)
+        self._aux_rms, self._final_rms = rms[:-hidden], rms[-hidden:]
+        self._full_lm_head = config.output_head.to(config.device, torch.float32)
+        self._reduced_lm_head = self._full_lm_head[config.draft_vocab_ids]
+        self.model = init_head(head, config.embeddings, config.output_head, config.draft_vocab_ids).to(config.device)
+
+    def run(self, report: Callable[[float, float], object]) -> LlamaDraftHead:
+        """Trains and returns the head. Raises FloatingPointError if the loss diverges.
+
+        `report` gets each step's loss, and the fraction of first drafts that equal the target's argmax.
+        """
+        config, model, rng = self._config, self.model, random.Random(self._config.seed)
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimiser = torch.optim.AdamW(trainable, config.learning_rate, (0.9, 0.95), weight_decay=0.05, fused=True)
         queue: list[Example] = []
-        for step in range(lesson.steps):
-            done = step / lesson.steps
-            rate = min(1, (step + 1) / lesson.steps / _WARM_UP_SHARE, (1 - done) / _DECAY_SHARE)
-            optimiser.param_groups[0]["lr"] = lesson.learning_rate * rate
-            whole = network.d2t is None and done >= 1 - _WHOLE_VOCABULARY_SHARE
+        for step in range(config.steps):
+            progress = step / config.steps
+            rate = min(1, (step + 1) / config.steps / _WARM_UP_FRACTION, (1 - progress) / _DECAY_FRACTION)
+            optimiser.param_groups[0]["lr"] = config.learning_rate * rate
+            full_vocab = model.d2t is None and progress >= 1 - _FULL_VOCAB_FRACTION
             loss = agreement = 0.0
-            for _ in range(lesson.batch_size):
-                queue = queue or chance.sample(lesson.examples, len(lesson.examples))
-                own, right = self._loss(queue.pop(), self._whole_head if whole else self._common_head)
-                own.backward()
-                loss, agreement = loss + own.item() / lesson.batch_size, agreement + right / lesson.batch_size
+            for _ in range(config.batch_size):
+                queue = queue or rng.sample(config.examples, len(config.examples))
+                example_loss, correct = self._loss(
+                    queue.pop(), self._full_lm_head if full_vocab else self._reduced_lm_head
+                )
+                example_loss.backward()
+                loss, agreement = (
+                    loss + example_loss.item() / config.batch_size,
+                    agreement + correct / config.batch_size,
+                )
             if not math.isfinite(loss):
                 raise FloatingPointError
-            nn.utils.clip_grad_norm_(learnt, 1.0)
+            nn.utils.clip_grad_norm_(trainable, 1.0)
             optimiser.step()
             optimiser.zero_grad()
             report(loss, agreement)
-        if isinstance(network, Eagle3 | BlockNetwork):  # the published formats take raw features
-            network.fc.weight.data /= self._tap_spread
-        return network
+        if isinstance(model, Eagle3 | BlockDraftHead):  # the checkpoint formats take unscaled hidden states
+            model.fc.weight.data /= self._aux_rms
+        return model
 
     def _loss(self, example: Example, output_head: Tensor) -> tuple[Tensor, float]:
-        lesson, network, hidden = self._lesson, self.network, len(self._final_spread)
-        tokens, features = example.tokens.to(lesson.device), example.features.to(lesson.device, torch.float32)
-        finals, first = features[:, -hidden:], example.prompt_length
-        given = features[:, :-hidden] / self._tap_spread if self._tapped else finals
-        anchors = torch.arange(first, len(finals), device=lesson.device)
-        if isinstance(network, BlockNetwork):
-            guesses = unroll_block(network, tokens, given, anchors)
+        """Returns one example's loss summed over draft depths, and the fraction of correct first drafts."""
+        config, model, hidden = self._config, self.model, len(self._final_rms)
+        tokens, hidden_states = example.tokens.to(config.device), example.hidden_states.to(config.device, torch.float32)
+        final_states, first = hidden_states[:, -hidden:], example.prompt_length
+        inputs = hidden_states[:, :-hidden] / self._aux_rms if self._uses_aux_layers else final_states
+        anchors = torch.arange(first, len(final_states), device=config.device)
+        if isinstance(model, BlockDraftHead):
+            predictions = unroll_block(model, tokens, inputs, anchors)
         else:
-            assert isinstance(network, Chain)
-            guesses = unroll_chain(network, tokens, given, anchors, lesson.drafts)
-        teacher = (finals[first:] @ output_head.T / _TEACHER_TEMPERATURE).softmax(dim=1)
+            assert isinstance(model, LlamaAutoregressiveHead)
+            predictions = unroll_autoregressive(model, tokens, inputs, anchors, config.drafts)
+        teacher = (final_states[first:] @ output_head.T / _TEACHER_TEMPERATURE).softmax(dim=1)
 
-        loss, agreement = finals.new_zeros(()), 0.0
-        for depth, guess in enumerate(guesses[: len(anchors)]):
-            count, wanted = len(anchors) - depth, teacher[depth:]
-            logits = guess.hidden[:count] @ output_head.T
-            logits = logits if guess.bias is None else logits + guess.bias[:count]
-            own = functional.cross_entropy(logits / _TEACHER_TEMPERATURE, wanted)
-            right = (logits.argmax(dim=1) == wanted.argmax(dim=1)).float()
-            if guess.confidence is not None:
-                own = own + functional.binary_cross_entropy_with_logits(guess.confidence[:count], right)
-            if isinstance(network, Eagle):  # its output is its next input, so it must stay like the target's state
-                error = (guess.hidden[:count] - finals[first + depth :]) / self._final_spread
-                own = own + functional.smooth_l1_loss(error, torch.zeros_like(error))
-            loss = loss + own * _DEPTH_WEIGHT**depth
-            agreement = agreement if depth else right.mean().item()
+        loss, agreement = final_states.new_zeros(()), 0.0
+        for depth, prediction in enumerate(predictions[: len(anchors)]):
+            count, target_probs = len(anchors) - depth, teacher[depth:]
+            logits = prediction.hidden[:count] @ output_head.T
+            logits = logits if prediction.bias is None else logits + prediction.bias[:count]
+            depth_loss = functional.cross_entropy(logits / _TEACHER_TEMPERATURE, target_probs)
+            correct = (logits.argmax(dim=1) == target_probs.argmax(dim=1)).float()
+            if prediction.confidence is not None:
+                depth_loss = depth_loss + functional.binary_cross_entropy_with_logits(
+                    prediction.confidence[:count], correct
+                )
+            if isinstance(model, Eagle):  # its output is its next input, so it must match the target's state
+                error = (prediction.hidden[:count] - final_states[first + depth :]) / self._final_rms
+                depth_loss = depth_loss + functional.smooth_l1_loss(error, torch.zeros_like(error))
+            loss = loss + depth_loss * _DEPTH_WEIGHT**depth
+            agreement = agreement if depth else correct.mean().item()
         return loss, agreement

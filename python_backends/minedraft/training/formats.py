@@ -1,4 +1,4 @@
-"""A new head's config in its published format, and saving it: the authors' for EAGLE, speculators' for the others."""
+"""Writes a trained head in a published format: the EAGLE authors' for EAGLE, and speculators' for the others."""
 
 import json
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from minedraft.checkpoints.architecture import Architecture
-from minedraft.drafters.network import OwnNetwork
-from minedraft.drafters.weights import published_tensors
+from minedraft.drafters.heads.base import LlamaDraftHead
+from minedraft.drafters.heads.weights import checkpoint_tensors
 
 _CLASSES = {
     "eagle3": "Eagle3DraftModel",
@@ -18,26 +18,31 @@ _CLASSES = {
     "dflash": "DFlashDraftModel",
     "dspark": "DSparkDraftModel",
 }
-_SPECULATORS_VERSION = "0.9.0"  # whose format this is
+_SPECULATORS_VERSION = "0.9.0"  # the release whose format is written
 _MARKOV_RANK = 256
 
 
 @dataclass(frozen=True)
-class Shape:
-    drafts: int  # that it learns to make in a round
-    layers: int  # of a block head; a chain has one
-    taps: tuple[int, ...]
+class HeadOptions:
+    """The choices for a new head that do not follow from the target's config."""
+
+    drafts: int  # in one round
+    layers: int  # for DFlash and DSpark; the other heads have one
+    aux_layers: tuple[int, ...]
     mask_token: int
     draft_vocab_size: int
 
 
-def default_taps(target: Architecture) -> tuple[int, ...]:
+def default_aux_layers(target: Architecture) -> tuple[int, ...]:
+    """EAGLE-3's choice of an early, a middle and a late layer, adapted for shallow targets."""
     depth = len(target.layers)
     return (2, depth // 2, depth - 3) if depth > 7 else tuple(sorted({0, depth // 2, depth}))
 
 
-def new_config(method: str, target_name: str, target: Architecture, shape: Shape) -> dict[str, Any]:
-    text, full = target.config.get_text_config(), min(target.layers, key=lambda layer: layer.head_dim)
+def new_config(method: str, target_name: str, target: Architecture, options: HeadOptions) -> dict[str, Any]:
+    """The contents of a new head's config.json."""
+    text = target.config.get_text_config()
+    full = min((layer for layer in target.layers if not layer.recurrent), key=lambda layer: layer.head_dim)
     block = method in ("dflash", "dspark")
     layers = {
         # speculators has MTP and block heads only with Qwen3's layers.
@@ -45,9 +50,9 @@ def new_config(method: str, target_name: str, target: Architecture, shape: Shape
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
         "intermediate_size": getattr(text, "intermediate_size", None) or 4 * target.hidden_size,
-        "num_hidden_layers": shape.layers if block else 1,
+        "num_hidden_layers": options.layers if block else 1,
         "num_attention_heads": text.num_attention_heads,
-        # A block head starts out copying whole features, by position alone: see initial.py.
+        # initial.py makes a block head's attention copy whole hidden states, which needs a KV head for each head.
         "num_key_value_heads": text.num_attention_heads if block else full.kv_heads,
         "attention_bias": block,
         "head_dim": full.head_dim,
@@ -58,15 +63,15 @@ def new_config(method: str, target_name: str, target: Architecture, shape: Shape
     }
     if method == "eagle":
         return {"architectures": ["LlamaForCausalLM"], "bias": True, **layers}
-    own: dict[str, Any] = {} if method == "mtp" else {"draft_vocab_size": shape.draft_vocab_size}
+    specific: dict[str, Any] = {} if method == "mtp" else {"draft_vocab_size": options.draft_vocab_size}
     if method == "eagle3":
-        own |= {"eagle_aux_hidden_state_layer_ids": list(shape.taps), "norm_before_residual": True}
+        specific |= {"eagle_aux_hidden_state_layer_ids": list(options.aux_layers), "norm_before_residual": True}
     elif block:
-        own |= {"aux_hidden_state_layer_ids": list(shape.taps), "mask_token_id": shape.mask_token}
-        own |= {"sample_from_anchor": method == "dspark", "block_size": shape.drafts + (method == "dflash")}
+        specific |= {"aux_hidden_state_layer_ids": list(options.aux_layers), "mask_token_id": options.mask_token}
+        specific |= {"sample_from_anchor": method == "dspark", "block_size": options.drafts + (method == "dflash")}
     if method == "dspark":
-        own |= {"markov_rank": min(_MARKOV_RANK, target.hidden_size // 4), "markov_head_type": "vanilla"}
-        own |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
+        specific |= {"markov_rank": min(_MARKOV_RANK, target.hidden_size // 4), "markov_head_type": "vanilla"}
+        specific |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
     return {
         "architectures": [_CLASSES[method]],
         "speculators_model_type": method,
@@ -74,24 +79,24 @@ def new_config(method: str, target_name: str, target: Architecture, shape: Shape
         "speculators_config": {
             "algorithm": method,
             "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": shape.drafts}],
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": options.drafts}],
             "verifier": {"name_or_path": target_name, "architectures": target.config.architectures or []},
         },
         "transformer_layer_config": layers,
-        **own,
+        **specific,
     }
 
 
-def save_head(folder: Path, config: dict[str, Any], network: OwnNetwork, dtype: torch.dtype) -> None:
-    """Without the tensors that are the target's, unless the format always has them."""
+def save_head(folder: Path, config: dict[str, Any], model: LlamaDraftHead, dtype: torch.dtype) -> None:
+    """Writes config.json and the weights. The target's tensors are omitted unless the format requires them."""
     tensors = {
         name: each.to("cpu", dtype if each.is_floating_point() else None)
-        for name, each in published_tensors(network).items()
+        for name, each in checkpoint_tensors(model).items()
     }
     kind = config.get("speculators_model_type", "eagle")
-    if network.d2t is not None:
-        ids = tensors["d2t"] + torch.arange(len(network.d2t))
-        tensors["t2d"] = torch.zeros(network.embed_tokens.num_embeddings, dtype=torch.bool).index_fill_(0, ids, True)
+    if model.d2t is not None:
+        ids = tensors["d2t"] + torch.arange(len(model.d2t))
+        tensors["t2d"] = torch.zeros(model.embed_tokens.num_embeddings, dtype=torch.bool).index_fill_(0, ids, True)
     elif kind != "eagle3":
         del tensors["lm_head.weight"]
     if not kind.startswith("eagle"):

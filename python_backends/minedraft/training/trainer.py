@@ -1,4 +1,4 @@
-"""From a file of prompts to saved heads. One set of the target's answers serves every method."""
+"""`minedraft train-head`: generates the target's answers to the prompts once, then trains and saves each head."""
 
 import argparse
 import sys
@@ -8,27 +8,28 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from safetensors import SafetensorError
 from tqdm import tqdm
 
 from minedraft import machine
 from minedraft.checkpoints import sizing
-from minedraft.checkpoints.heads import read_head
+from minedraft.checkpoints.head_formats import read_head
 from minedraft.checkpoints.tensors import StoredTensors
 from minedraft.checkpoints.vocabulary import load_tokenizer, read_eos_ids
 from minedraft.checkpoints.workers import Checkpoint, read_model
-from minedraft.engine.chat import render_chat
+from minedraft.engine.inputs.chat import render_chat
 from minedraft.errors import InvalidRequestError, MineDraftError
 from minedraft.prompt_files import PromptRecord
-from minedraft.protocol import Needs
-from minedraft.runtime.loading import load_model
+from minedraft.protocol import HiddenStateSpec
+from minedraft.runtime.loader import load_model
 from minedraft.runtime.memory import release_freed_memory
 from minedraft.settings import WorkerSettings
 from minedraft.training.capture import Example, capture
-from minedraft.training.fitting import Fitting, Lesson, commonest_ids
-from minedraft.training.formats import Shape, default_taps, new_config, save_head
+from minedraft.training.fitting import HeadTrainer, TrainingConfig, most_frequent_ids
+from minedraft.training.formats import HeadOptions, default_aux_layers, new_config, save_head
 from minedraft.workers.verifier import VerifierWorker
 
-_AT_ONCE = 32  # answers
+_MAX_NUM_SEQS = 32  # answers generated at once
 
 
 def train(
@@ -38,55 +39,68 @@ def train(
     options: argparse.Namespace,
     report: Callable[[str], None],
 ) -> None:
-    """`folders` says where each method's head goes; `options` has the flags of `train-head`."""
+    """Trains a head for each method in `folders` and saves it there. `options` has the flags of `train-head`."""
     target = read_model(settings)
     architecture, tokenizer = target.architecture, load_tokenizer(settings.model, target.folder)
     prompts = [_encode(tokenizer, record, architecture.context - 2) for record in records]
     vocab_size = min(options.draft_vocab_size, architecture.vocab_size)
-    shape = Shape(
+    head_options = HeadOptions(
         options.num_speculative_tokens,
         options.num_layers,
-        default_taps(architecture),
+        default_aux_layers(architecture),
         _mask_token(tokenizer, prompts),
         vocab_size,
     )
-    configs = {method: new_config(method, settings.model, architecture, shape) for method in folders}
+    configs = {method: new_config(method, settings.model, architecture, head_options) for method in folders}
     heads = {method: read_head(method, method, configs[method], settings.model, architecture) for method in folders}
-    needs = Needs(taps=max(head.needs.taps for head in heads.values()), final="all")
+    hidden_state_spec = HiddenStateSpec(
+        aux_layers=max(head.hidden_state_spec.aux_layers for head in heads.values()), final="all"
+    )
 
-    examples = _answers(settings, target, prompts, needs, read_eos_ids(target.folder, tokenizer), options)
+    examples = _generate_examples(
+        settings, target, prompts, hidden_state_spec, read_eos_ids(target.folder, tokenizer), options
+    )
     report(f"{sum(len(each.tokens) - each.prompt_length for each in examples)} tokens in {len(examples)} answers")
     placement, stored = machine.Device.parse(settings.device), StoredTensors(settings.model, target.folder)
-    lesson = Lesson(
+    config = TrainingConfig(
         examples,
         stored.embeddings(),
         stored.output_head(),
-        commonest_ids(examples, architecture.vocab_size, vocab_size),
-        *(shape.drafts, options.epochs, options.learning_rate, options.batch_size),
+        most_frequent_ids(examples, architecture.vocab_size, vocab_size),
+        head_options.drafts,
+        options.epochs,
+        options.learning_rate,
+        options.batch_size,
         torch.device("cuda", placement.indices[0]) if placement.kind == "cuda" else torch.device("cpu"),
         options.seed,
     )
     for method, head in heads.items():
-        with _progress(method, lesson.steps, "step") as bar:
+        with _progress(method, config.steps, "step") as bar:
             try:
-                network = Fitting(head, lesson).run(_Meter(bar))
+                model = HeadTrainer(head, config).run(_ProgressMeter(bar))
             except FloatingPointError:
                 raise MineDraftError(f"Training {method} diverged. Lower --learning-rate.") from None
-        save_head(folders[method], configs[method], network, getattr(torch, sizing.kv_dtype(settings, architecture)))
+        try:
+            save_head(folders[method], configs[method], model, getattr(torch, sizing.kv_dtype(settings, architecture)))
+        except (OSError, SafetensorError) as error:
+            raise MineDraftError(f"Cannot write '{folders[method]}': {error}.") from None
         report(f"wrote {folders[method]}")
 
 
-def _answers(
+def _generate_examples(
     settings: WorkerSettings,
     target: Checkpoint,
     prompts: list[list[int]],
-    needs: Needs,
+    hidden_state_spec: HiddenStateSpec,
     end_ids: frozenset[int],
     options: argparse.Namespace,
 ) -> list[Example]:
+    """Loads the target, generates an answer to each prompt with its hidden states, and frees the target."""
     architecture = target.architecture
     token_bytes = (
-        (len(needs.taps) + 1) * architecture.hidden_size * sizing.DTYPE_BYTES[sizing.kv_dtype(settings, architecture)]
+        (len(hidden_state_spec.aux_layers) + 1)
+        * architecture.hidden_size
+        * sizing.DTYPE_BYTES[sizing.kv_dtype(settings, architecture)]
     )
     needed, available = (
         sum(len(prompt) + options.max_tokens for prompt in prompts) * token_bytes,
@@ -98,26 +112,26 @@ def _answers(
             "available. Use fewer prompts, or lower --max-tokens."
         )
     length = min(architecture.context, max(map(len, prompts)) + options.max_tokens)
-    blocks = min(_AT_ONCE, len(prompts)) * -(-length // settings.block_size)
+    blocks = min(_MAX_NUM_SEQS, len(prompts)) * -(-length // settings.block_size)
     settings = replace(
-        settings, max_model_len=length, num_kv_blocks=blocks, max_num_seqs=_AT_ONCE, num_speculative_tokens=0
+        settings, max_model_len=length, num_kv_blocks=blocks, max_num_seqs=_MAX_NUM_SEQS, num_speculative_tokens=0
     )
-    verifier = VerifierWorker(load_model(settings, needs=needs))
+    verifier = VerifierWorker(load_model(settings, hidden_state_spec=hidden_state_spec))
     with _progress("answering", len(prompts), "prompt") as bar:
         examples = capture(
             verifier, prompts, options.max_tokens, end_ids, options.temperature, options.seed, bar.update
         )
     del verifier
     release_freed_memory()
-    # An answer of one token has nothing after it to guess.
+    # An answer of one token has no next token to train on.
     examples = [example for example in examples if len(example.tokens) > example.prompt_length + 1]
     if not examples:
         raise MineDraftError("The target ended every answer at once, so there is nothing to learn from.")
     return examples
 
 
-def _encode(tokenizer: Any, record: PromptRecord, most: int) -> list[int]:
-    """Text is a user's message, if the model has a chat template."""
+def _encode(tokenizer: Any, record: PromptRecord, max_tokens: int) -> list[int]:
+    """Tokenizes a prompt. Plain text becomes a user message if the model has a chat template."""
     prompt = record.prompt
     try:
         if isinstance(prompt, str) and not tokenizer.chat_template:
@@ -125,15 +139,17 @@ def _encode(tokenizer: Any, record: PromptRecord, most: int) -> list[int]:
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             ids = tokenizer.encode(render_chat(tokenizer, messages, {}), add_special_tokens=False)
+    except TypeError:  # from the tokenizer, for half of a surrogate pair
+        raise MineDraftError(f"The prompt at {record.place} is not valid Unicode text.") from None
     except InvalidRequestError as error:
         raise MineDraftError(f"The prompt at {record.place}: {error}.") from None
-    if not 0 < len(ids) <= most:
-        raise MineDraftError(f"The prompt at {record.place} has {len(ids)} tokens; it needs 1 to {most}.")
+    if not 0 < len(ids) <= max_tokens:
+        raise MineDraftError(f"The prompt at {record.place} has {len(ids)} tokens; it needs 1 to {max_tokens}.")
     return ids
 
 
 def _mask_token(tokenizer: Any, prompts: list[list[int]]) -> int:
-    """A special token that the data does not use, if there is one."""
+    """Returns a special token that the prompts do not use, or 0 if there is none."""
     unused = (
         set(tokenizer.added_tokens_decoder) - {id_ for prompt in prompts for id_ in prompt} - {tokenizer.eos_token_id}
     )
@@ -144,8 +160,8 @@ def _progress(name: str, total: int, unit: str) -> "tqdm[Any]":
     return tqdm(desc=name, total=total, unit=unit, mininterval=0.5 if sys.stderr.isatty() else 30)
 
 
-class _Meter:
-    """Shows running means."""
+class _ProgressMeter:
+    """Shows moving averages of the loss and the accuracy in a progress bar."""
 
     def __init__(self, bar: "tqdm[Any]") -> None:
         self._bar, self._loss, self._agreement, self._steps = bar, 0.0, 0.0, 0

@@ -1,1 +1,1 @@
-"""The verifier and the drafter: a model, a KV pool, and no state about requests."""
+"""The verifier and the drafter. Each holds a model, its KV cache, and the state of the running requests."""

@@ -1,4 +1,4 @@
-"""The drafter's side of the worker protocol."""
+"""The drafter: it runs one round of a proposer for each call."""
 
 import time
 from collections.abc import Sequence
@@ -6,23 +6,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from minedraft.drafters.method import Method
-from minedraft.protocol import Batch, Proposal, WorkerInfo
+from minedraft.drafters.proposer import Proposer
+from minedraft.protocol import DraftCommand, DraftOutput, WorkerInfo
 
 
 class DrafterWorker:
-    def __init__(self, method: Method) -> None:
-        self.method = method
+    """With `to_host`, the drafts are returned in host memory."""
+
+    def __init__(self, proposer: Proposer, *, to_host: bool = False) -> None:
+        self.proposer, self._to_host = proposer, to_host
 
     def describe(self) -> WorkerInfo:
-        return self.method.info
+        return self.proposer.info
 
     @torch.inference_mode()
-    def draft(self, batch: Batch, forwarded: Sequence[Tensor]) -> tuple[Proposal, Tensor]:
+    def draft(self, command: DraftCommand, forwarded: Sequence[Tensor]) -> tuple[DraftOutput, Tensor]:
         started = time.perf_counter()
-        made, confidences = self.method.draft(batch, forwarded)
-        guesses = made[:, 0].tolist() if batch.report_guesses else []
-        # Flat and dense, since Triton reads a strided tensor as if it were dense, without an error.
-        # A copy, since a graph's buffer is overwritten by the next call.
-        flat = made.to(torch.int32, copy=True).contiguous().view(-1)
-        return Proposal(confidences, made.shape[1], guesses, time.perf_counter() - started), flat
+        drafts, host_drafts, confidences = self.proposer.propose(command, forwarded)
+        first_drafts = host_drafts[:, 0].tolist() if command.return_first_drafts else []
+        # `view` fails for a strided tensor. Triton would read one as dense, without an error.
+        flat = (host_drafts if self._to_host else drafts).view(-1)
+        return DraftOutput(confidences, drafts.shape[1], first_drafts, time.perf_counter() - started), flat

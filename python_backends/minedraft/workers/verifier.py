@@ -1,107 +1,154 @@
-"""The target model: one pass over a batch, keeping drafts for as long as it would have picked them."""
+"""The verifier: it queues forward passes of the target model, and returns their outputs in order."""
 
+import contextlib
+import queue
+import threading
 import time
+import weakref
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from minedraft.errors import GrammarError
-from minedraft.protocol import Batch, Row, Verdict, WorkerInfo
-from minedraft.runtime.layout import Span, upload
-from minedraft.runtime.model import Model
-from minedraft.sampling.grammar import Matchers
-from minedraft.sampling.picking import Pick, answer_so_far, describe_logprobs, penalty_context, pick_tokens
-from minedraft.sampling.processors import keep_allowed
+from minedraft.errors import WorkerError
+from minedraft.protocol import StateUpdate, VerifyBatch, VerifyCommand, VerifyOutput, WorkerInfo, guesses_hold
+from minedraft.runtime.model_runner import ModelRunner
+from minedraft.sampling.grammar_cache import STACK_BYTES, BackgroundCompiler
+from minedraft.workers.verify_pass import LaunchedPass, PassLauncher
+
+_STOP_SECONDS = 10
+
+
+# A batch and its drafts, or the update of a discarded batch. None stops the thread.
+_Work = tuple[VerifyBatch, Sequence[Tensor]] | StateUpdate | None
 
 
 class VerifierWorker:
-    def __init__(self, model: Model) -> None:
+    """Launches passes on a thread of its own, so that one can run while the caller handles the one before it.
+
+    With `to_host`, hidden states are returned in host memory.
+    """
+
+    def __init__(self, model: ModelRunner, *, to_host: bool = False) -> None:
         self.model = model
-        self._matchers = Matchers()
+        self.launcher = PassLauncher(model, to_host=to_host)
+        self._work: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+        self._launched: queue.SimpleQueue[LaunchedPass | Exception] = queue.SimpleQueue()
+        self._num_launching = 0  # submitted, and not yet taken from `_launched`
+        self._oldest: LaunchedPass | None = None  # taken from `_launched`, and not yet collected
+        self._last_end = 0.0
+        self._compiler = BackgroundCompiler()
+        threading.stack_size(STACK_BYTES)  # a pass compiles quick grammars itself
+        arguments = self.launcher, self._work, self._launched
+        thread = threading.Thread(target=_launch_passes, args=arguments, name="minedraft-verify", daemon=True)
+        thread.start()
+        # Also at exit: a thread that is still inside torch when the interpreter ends aborts the process.
+        self._stop_thread = weakref.finalize(self, _stop, thread, self._work)
 
     def describe(self) -> WorkerInfo:
         return self.model.info
 
     def close(self) -> None:
         self.model.close()
+        self._stop_thread()
 
-    @torch.inference_mode()
-    def verify(self, batch: Batch, drafts: Sequence[Tensor]) -> tuple[Verdict, Tensor | None]:
-        with self.model.current():
-            return self._verify(batch, drafts)
+    def verify(self, command: VerifyCommand, drafts: Sequence[Tensor]) -> tuple[VerifyOutput | None, Tensor | None]:
+        """Triton takes the buffers of `drafts` back when this returns, so a pass that may end later gets copies."""
+        in_flight = self._num_launching or self._oldest
+        if not drafts or (command.collect and command.max_wait is None and not in_flight):
+            return self._verify(command, drafts)
+        copies, copied = self.model.copy_inputs(drafts)
+        try:
+            return self._verify(command, copies)
+        finally:
+            copied.wait()  # it has had as long as the pass that was collected
 
-    def _verify(self, batch: Batch, drafts: Sequence[Tensor]) -> tuple[Verdict, Tensor | None]:
-        started, rows = time.perf_counter(), batch.rows
-        tokens = self.model.gather_tokens(rows, drafts)
-        spans = [Span(row.start, row.end, row.blocks, row.num_drafts + 1 if row.picks else 0) for row in rows]
-        self._matchers.next_call()
-        # Read before the pass, so that the masks are made while a GPU computes.
-        fed = tokens.tolist() if any(row.sampling.grammar for row in rows) else []
-        logits, features = self.model.run(tokens, spans)
-        edges = [0, *accumulate(span.end - span.start for span in spans)]
+    def _verify(self, command: VerifyCommand, drafts: Sequence[Tensor]) -> tuple[VerifyOutput | None, Tensor | None]:
+        if batch := command.submit:
+            for grammar in batch.grammars:
+                self._compiler.submit(grammar)
+            if batch.guesses:
+                return self._collect_then_submit(batch, drafts)
+            self._submit(batch, drafts)
+        launched = self._collect(command.max_wait) if command.collect else None
+        return (self._output(launched), launched.hidden_states) if launched else (None, None)
 
-        verdict = Verdict([])
-        picks: list[Pick] = []
-        masked: dict[int, int] = {}  # by row: the positions that its grammar reaches
-        logprobs: dict[int, Tensor] = {}
-        for index, (row, span) in enumerate(zip(rows, spans, strict=True)):
-            if not span.wanted:
-                continue
-            if row.sampling.logprobs is not None:  # of the model itself, before any processor
-                logprobs[index] = logits[len(picks) : len(picks) + span.wanted].log_softmax(dim=1)
-            if row.sampling.grammar:
-                answer = answer_so_far(row, fed[edges[index] : edges[index + 1]])
-                masked[index], reason = self._constrain(logits[len(picks) :], row, answer)
-                if not masked[index]:
-                    verdict.dead_ends[index] = reason
-            context = penalty_context(row, tokens, edges[index], edges[index + 1])
-            picks += (
-                Pick(row.sampling, position, context) for position in range(row.end - row.num_drafts, row.end + 1)
-            )
-        # One read for both, since each waits for the device.
-        fed_then_picked = torch.cat([tokens, pick_tokens(self.model.kernels, logits, picks)[0]]).tolist()
+    def drop_passes(self) -> None:
+        """Waits until every submitted pass has been launched, and forgets them all."""
+        self._oldest = None
+        while self._num_launching:
+            self._launched.get()
+            self._num_launching -= 1
 
-        first = len(tokens)
-        for index, (row, span, end) in enumerate(zip(rows, spans, edges[1:], strict=True)):
-            own, proposed = fed_then_picked[first : first + span.wanted], fed_then_picked[end - row.num_drafts : end]
-            first += span.wanted
-            accepted = next(
-                (i for i, pair in enumerate(zip(own, proposed, strict=False)) if pair[0] != pair[1]), len(proposed)
-            )
-            verdict.tokens.append(own[: max(1, min(accepted + 1, masked.get(index, span.wanted)))])
-            if index in logprobs:
-                verdict.logprobs[index] = describe_logprobs(
-                    logprobs[index], verdict.tokens[-1], row.sampling.logprobs or 0
-                )
-        sent = None
-        if features is not None and any(row.keep_features for row in rows):
-            sent = self._confirmed(features, rows, edges, verdict)
-        verdict.seconds = time.perf_counter() - started
-        return verdict, sent
+    def _submit(self, batch: VerifyBatch, drafts: Sequence[Tensor]) -> None:
+        if batch.update.reset:
+            self.drop_passes()
+        self._num_launching += 1
+        self._work.put((batch, drafts))
 
-    def _constrain(self, logits: Tensor, row: Row, answer: list[int]) -> tuple[int, str]:
-        """Masks the row's positions while its drafts keep to the grammar. Returns how many, and why no more."""
-        for depth in range(row.num_drafts + 1):
+    def _collect_then_submit(self, batch: VerifyBatch, drafts: Sequence[Tensor]) -> tuple[VerifyOutput, Tensor | None]:
+        """Submits a batch of lookahead drafts, unless the pass before it proves a guess wrong."""
+        previous = self._collect(None)
+        assert previous is not None
+        output = self._output(previous)
+        if guesses_hold(batch, previous.rows, output):
+            self._submit(batch, drafts)
+        else:
+            output.next_discarded = True
+            self._work.put(batch.update)
+        return output, previous.hidden_states
+
+    def _collect(self, max_wait: float | None) -> LaunchedPass | None:
+        """Takes the oldest pass. Returns None if it has not ended within `max_wait` seconds."""
+        started = time.monotonic()
+        if self._oldest is None:
+            if not self._num_launching:
+                raise WorkerError("no pass is in flight")
             try:
-                keep_allowed(
-                    logits[depth], self._matchers.allowed(row.sampling, answer[: len(answer) - row.num_drafts + depth])
-                )
-            except GrammarError as error:
-                return depth, str(error)
-        return row.num_drafts + 1, ""
+                result = self._launched.get(timeout=max_wait)
+            except queue.Empty:
+                return None
+            self._num_launching -= 1
+            if isinstance(result, Exception):
+                raise result
+            self._oldest = result
+        if max_wait is not None and not self._oldest.ended.wait(started + max_wait - time.monotonic()):
+            return None
+        launched, self._oldest = self._oldest, None
+        return launched
 
-    def _confirmed(self, features: Tensor, rows: list[Row], edges: list[int], verdict: Verdict) -> Tensor:
-        """The confirmed positions' features, then each row's `last` if the drafter needs that; as flat bytes."""
-        verdict.feature_counts = [
-            (len(row.tokens) + max(0, len(own) - 1)) * row.keep_features
-            for row, own in zip(rows, verdict.tokens, strict=True)
-        ]
-        kept = [range(edge, edge + count) for edge, count in zip(edges, verdict.feature_counts, strict=False) if count]
-        columns = features.shape[1] - self.model.hidden_size * (self.model.info.needs.final == "last")
-        parts = [
-            features[:, :columns].index_select(0, upload([index for each in kept for index in each], features.device)),
-            features[:, columns:].index_select(0, upload([each[-1] for each in kept], features.device)),
-        ]
-        return torch.cat([part.flatten() for part in parts]).to(self.model.dtype).view(torch.uint8)
+    def _output(self, launched: LaunchedPass) -> VerifyOutput:
+        output = launched.output()
+        output.compiling = self._compiler.pending()
+        # A GPU starts a pass only when the one before it has ended.
+        output.started = max(launched.started.time, self._last_end)
+        output.seconds = launched.ended.seconds_since(launched.started)
+        self._last_end = min(output.started + output.seconds, time.monotonic())
+        return output
+
+
+def _stop(thread: threading.Thread, work: "queue.SimpleQueue[_Work]") -> None:
+    work.put(None)
+    if thread is not threading.current_thread():  # the garbage collector can run on any thread
+        thread.join(_STOP_SECONDS)
+
+
+@torch.inference_mode()
+def _launch_passes(
+    launcher: PassLauncher, work: "queue.SimpleQueue[_Work]", launched: "queue.SimpleQueue[LaunchedPass | Exception]"
+) -> None:
+    if launcher.device.type == "cuda":
+        torch.cuda.set_device(launcher.device)  # a new thread starts on GPU 0, and would open a context there
+    while (item := work.get()) is not None:
+        if isinstance(item, StateUpdate):
+            with contextlib.suppress(Exception):  # the next pass reports it
+                launcher.apply_only(item)
+            continue
+        result: LaunchedPass | Exception
+        try:
+            result = launcher.launch(*item)
+        except Exception as error:
+            result = error
+        del item  # its drafts may be Triton's, which are released with the call
+        launched.put(result)
+        del result

@@ -1,0 +1,1 @@
+"""Validates, tokenizes and admits requests."""

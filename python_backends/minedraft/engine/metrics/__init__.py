@@ -1,0 +1,1 @@
+"""The metric definitions, and the recorder that updates them."""

@@ -1,0 +1,1 @@
+"""Commits sampled tokens to their requests, and detokenizes them."""

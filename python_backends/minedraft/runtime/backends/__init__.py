@@ -1,0 +1,1 @@
+"""Implementations of each operation: plain torch, native CPU kernels and GPU kernels."""

@@ -1,0 +1,194 @@
+// Linear layers over quantised weights. A task is a block of outputs. For each group of inputs, its rows are computed
+// in tiles that keep their integer sums in registers. The first tile decodes the weights, and saves them for the others.
+#include "quant_linear.h"
+
+#include "amx.h"
+
+#define TILE_ROWS (STAGED_BYTES == 1 ? 6 : 4)
+#define TILE_PANELS (LANES == 16 ? 4 : 2)  // vectors of outputs
+#define TILE_PREFETCHES (TILE_PANELS * LANES / 16)  // cache lines in one plane of a tile
+#define BLOCK_TILES (QUANT_OUTPUTS / (TILE_PANELS * LANES))
+#define PREFETCH_BYTES 4096  // how far ahead, when one tile reads the weights straight through
+
+// In each lane, adds the products of 4 unsigned weights and the quad of signed inputs at `x`.
+#if STAGED_BYTES == 2
+INLINE vi dot_quad(vi sums, vi weights, const char *x) {
+    typedef uint16_t Words VECTOR(4 * LANES);
+    sums = dot_int16(weights & 0x00ff00ff, splat_int(((const int32_t *)x)[0]), sums);
+    sums = dot_int16((vi)((Words)weights >> 8), splat_int(((const int32_t *)x)[1]), sums);
+    __asm__("" : "+v"(sums));  // or GCC reorders a whole step's additions, and spills the products
+    return sums;
+}
+#elif defined(__AVX512VNNI__)
+// Assembly, because with the intrinsic GCC moves and spills the sums of a full tile.
+INLINE vi dot_quad(vi sums, vi weights, const char *x) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_int(*(const int32_t *)x)));
+    return sums;
+}
+#else
+INLINE vi dot_quad(vi sums, vi weights, const char *x) {
+    for (int i = 0; i < 4 * LANES; i++) sums[i / 4] += ((vb)weights)[i] * (int8_t)x[i % 4];
+    return sums;
+}
+#endif
+
+typedef vi TileSums[TILE_ROWS][TILE_PANELS];
+
+// Adds the products of one quad of each row's inputs.
+INLINE void add_quad(TileSums sums, const vi weights[TILE_PANELS], const char *x, int rows) {
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int p = 0; p < TILE_PANELS; p++) sums[r][p] = dot_quad(sums[r][p], weights[p], x + r * STAGED_ROW_BYTES);
+    __asm__("" ::: "memory");  // reloading a plane is cheaper than a spilled sum
+}
+
+// Adds a group's products, one step of the layout at a time. It saves the decoded weights if other tiles need them.
+INLINE void add_steps(TileSums sums, const QuantTile *tile, int column, int rows, int bits) {
+    const char *step = tile->steps, *x = tile->staged, *end = x + tile->inputs * STAGED_BYTES, *ahead = tile->ahead + 4 * column;
+    const long ahead_stride = tile->ahead_stride;
+    char *unpacked = tile->unpacked;
+    for (; x < end; x += STEP_INPUTS * STAGED_BYTES, step += bits * PLANE_BYTES) {
+        UNROLL for (int quad = 0; quad < STEP_QUADS; quad++) {
+            if (quad * bits / 8 != (quad + 1) * bits / 8) {
+                UNROLL for (int i = 0; i < TILE_PREFETCHES; i++) __builtin_prefetch(ahead + 64 * i, 0, 2);
+                ahead += ahead_stride;
+            }
+            vi weights[TILE_PANELS];
+            UNROLL for (int p = 0; p < TILE_PANELS; p++) weights[p] = decode_quad(step, column + p * LANES, quad, bits);
+            if (bits < 8 && 2 * rows > TILE_ROWS && unpacked) {
+                UNROLL for (int p = 0; p < TILE_PANELS; p++) *(vi *)(unpacked + 4 * (column + p * LANES)) = weights[p];
+                unpacked += PLANE_BYTES;
+            }
+            add_quad(sums, weights, x + 4 * quad * STAGED_BYTES, rows);
+        }
+    }
+}
+
+// Like add_steps, for 8-bit weights and a tile that is limited by arithmetic. With many rows, the staged inputs and the
+// float sums do not stay in the L1, so the loop prefetches this tile's sums and the next tile's inputs.
+INLINE void add_planes(TileSums sums, const QuantTile *tile, int rows) {
+    const char *plane = tile->steps, *x = tile->staged, *end = x + tile->inputs, *ahead = tile->ahead;
+    const long ahead_stride = tile->ahead_stride;
+    const char *next_x = x + rows * STAGED_ROW_BYTES, *float_sums = (const char *)tile->sums;
+    _Pragma("GCC unroll 1") for (; x < end; x += 4, plane += PLANE_BYTES, ahead += ahead_stride) {
+        __builtin_prefetch(next_x, 0, 3);
+        __builtin_prefetch(float_sums, 0, 3);
+        next_x += 4 * TILE_ROWS, float_sums += 4 * TILE_ROWS;
+        UNROLL for (int i = 0; i < TILE_PREFETCHES; i++) __builtin_prefetch(ahead + 64 * i, 0, 2);
+        vi weights[TILE_PANELS];
+        UNROLL for (int p = 0; p < TILE_PANELS; p++) weights[p] = decode_quad(plane, p * LANES, 0, 8);
+        add_quad(sums, weights, x, rows);
+    }
+}
+
+// Computes TILE_PANELS vectors of outputs from `column` on. `rows` and `bits` are constants after inlining.
+INLINE void compute_tile(const QuantTile *tile, int column, int rows, int bits) {
+    TileSums sums;
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < TILE_PANELS; p++) sums[r][p] = splat_int(tile->groups[r].start);
+    if (STAGED_BYTES == 1 && BLOCK_TILES == 1 && bits == 8 && 2 * rows > TILE_ROWS) add_planes(sums, tile, rows);
+    else add_steps(sums, tile, column, rows, bits);
+
+    float *out = tile->sums + column;
+    vf scales[TILE_PANELS];
+    UNROLL for (int p = 0; p < TILE_PANELS; p++) scales[p] = load_bf16(tile->scales + 2 * (column + p * LANES));
+    UNROLL for (int r = 0; r < rows; r++) {
+        const float input_scale = tile->groups[r].scale;
+        UNROLL for (int p = 0; p < TILE_PANELS; p++) add_group(out + r * QUANT_OUTPUTS + p * LANES, sums[r][p], scales[p], input_scale);
+    }
+}
+
+#define CASE(n, bits) case n: if (n <= TILE_ROWS) compute_tile(tile, column, MIN(n, TILE_ROWS), bits); break
+#define TILE_KERNEL(bits)                                                                                                \
+    static void tile_##bits(const QuantTile *tile, int rows) {                                                           \
+        _Pragma("GCC unroll 1") for (int column = 0; column < QUANT_OUTPUTS; column += TILE_PANELS * LANES)              \
+            switch (rows) { CASE(1, bits); CASE(2, bits); CASE(3, bits); CASE(4, bits); CASE(5, bits); CASE(6, bits); }  \
+    }
+TILE_KERNEL(4)
+TILE_KERNEL(5)
+TILE_KERNEL(6)
+TILE_KERNEL(8)
+
+typedef void TileKernel(const QuantTile *tile, int rows);
+static TileKernel *const tile_kernels[] = {[4] = tile_4, [5] = tile_5, [6] = tile_6, [8] = tile_8};
+
+// Adds the bias to one row's sums for a block, and stores them.
+INLINE void finish_row(const QuantJob *job, long row, long block, const float *sums) {
+    const float *bias = job->linear->bias;
+    for (int i = 0; i < QUANT_OUTPUTS; i += LANES) {
+        const long column = block * QUANT_OUTPUTS + i, count = job->matrix->outputs - column;
+        if (count <= 0) break;
+        float *y = job->y + row * job->linear->outputs + column;
+        vf sum = load(sums + i);
+        if (bias) sum += load_some(bias + column, count, 0);
+        if (job->accumulate) sum += load_some(y, count, 0);
+        store_some(y, count, sum);
+    }
+}
+
+static void compute_block(const void *argument, int task, int thread) {
+    const QuantJob *job = argument;
+    const QuantizedMatrix *matrix = job->matrix;
+    const int block = task / job->row_parts, part = task % job->row_parts, bits = matrix->bits, groups = group_count(matrix);
+    const int first_row = part * job->rows / job->row_parts, rows = (part + 1) * job->rows / job->row_parts - first_row;
+    // Integer sums are exact, so the choice of AMX changes no bits. Its tiles would be mostly empty for a few rows.
+    const int amx = HAS_AMX && rows > TILE_ROWS, tiles = CEIL_DIV(rows, amx ? AMX_ROWS : TILE_ROWS);
+    const int short_rows = rows / tiles, long_tiles = rows % tiles;
+    _Alignas(64) float sums[QUANT_BLOCK_ROWS * QUANT_OUTPUTS];
+    _Alignas(64) char unpacked[QUANT_GROUP * QUANT_OUTPUTS];
+    memset(sums, 0, rows * QUANT_OUTPUTS * sizeof(float));
+
+    // The tiles share the prefetching of the next group, so that it arrives evenly during this one's arithmetic.
+    const long distance = tiles == 1 && BLOCK_TILES == 1 ? PREFETCH_BYTES : group_bytes(QUANT_GROUP, bits);
+    const long stride = CEIL_DIV(bits * PLANE_BYTES, bits + 8 * (tiles - 1));
+    for (int group = 0; group < groups; group++) {
+        const char *address = group_address(matrix, block, group);
+        QuantTile tile = {.scales = address, .steps = address + SCALE_BYTES, .inputs = group_inputs(matrix, group), .ahead_stride = stride};
+        tile.ahead = tile.steps + distance;
+        tile.unpacked = bits < 8 && (tiles > 1 || amx) ? unpacked : NULL;
+        for (int i = 0; i < SCALE_BYTES; i += 64) __builtin_prefetch(address + distance + i, 0, 2);
+
+        for (int i = 0, row = 0, tile_bits = bits; i < tiles; i++) {
+            const int count = short_rows + (i < long_tiles), last = group == groups - 1;
+            const long index = group * job->rows + first_row + row;
+            tile.staged = job->staged + index * STAGED_ROW_BYTES;
+            tile.groups = job->groups + index;
+            tile.sums = sums + row * QUANT_OUTPUTS;
+            for (int r = 0; last && r < count; r++) {
+                const float *y = job->y + (long)(first_row + row + r) * job->linear->outputs + block * QUANT_OUTPUTS;
+                for (int j = 0; j < QUANT_OUTPUTS; j += 16) __builtin_prefetch(y + j, 1);
+            }
+#if HAS_AMX
+            if (amx) quantized_amx_tile(&tile, count, tile_bits);
+            else
+#endif
+                tile_kernels[tile_bits](&tile, count);
+            for (int r = 0; last && r < count; r++) finish_row(job, first_row + row + r, block, tile.sums + r * QUANT_OUTPUTS);
+            row += count;
+            tile.ahead += tile.inputs / STEP_INPUTS * tile_bits * stride;
+            if (tile.unpacked) tile.steps = tile.unpacked;
+            tile_bits = 8;
+        }
+    }
+}
+
+// A matrix may have fewer outputs than its layer, as a drafter's smaller vocabulary does. The others are -infinity.
+static void fill_absent_outputs(const void *argument, int row, int thread) {
+    const QuantJob *job = argument;
+    const long outputs = job->linear->outputs;
+    for (long i = job->matrix->outputs; i < outputs; i += LANES) store_some(job->y + row * outputs + i, outputs - i, splat(-__builtin_inff()));
+}
+
+EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, float *y, int accumulate) {
+    QuantJob job = {.linear = linear, .matrix = (const QuantizedMatrix *)linear->weight, .accumulate = accumulate};
+    const int blocks = CEIL_DIV(job.matrix->outputs, QUANT_OUTPUTS);
+    for (long i = 0, passes = CEIL_DIV(rows, QUANT_BLOCK_ROWS); i < passes; i++) {
+        const long first = i * rows / passes;
+        job.rows = (i + 1) * rows / passes - first;
+        job.x = x + first * linear->inputs;
+        job.y = y + first * linear->outputs;
+        // With many threads, a narrow layer has too few blocks, so its rows are divided too.
+        job.row_parts = MAX(1, MIN(CEIL_DIV(2 * thread_count(pool), blocks), job.rows / AMX_ROWS));
+        stage_quantized_inputs(pool, &job);
+        parallel_for(pool, blocks * job.row_parts, compute_block, &job);
+        if (job.matrix->outputs < linear->outputs) parallel_for(pool, job.rows, fill_absent_outputs, &job);
+    }
+}

@@ -1,0 +1,1 @@
+"""Layers that the target models and the draft heads share."""

@@ -1,0 +1,1 @@
+"""Forward passes of language models over a packed batch."""

@@ -1,0 +1,1 @@
+"""KV cache allocation and prefix caching."""

@@ -1,0 +1,1 @@
+"""Converts Triton's requests for the engine, and sends its outputs and metrics back."""

@@ -1,0 +1,1 @@
+"""Calls the workers through BLS, and reloads a worker that crashes or hangs."""

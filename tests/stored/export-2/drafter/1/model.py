@@ -1,0 +1,1 @@
+from minedraft.serving.worker import DrafterModel as TritonPythonModel  # noqa: F401

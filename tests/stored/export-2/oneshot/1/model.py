@@ -1,0 +1,1 @@
+from minedraft.serving.oneshot import OneshotModel as TritonPythonModel  # noqa: F401

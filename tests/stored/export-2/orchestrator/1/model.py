@@ -1,0 +1,1 @@
+from minedraft.serving.orchestrator import OrchestratorModel as TritonPythonModel  # noqa: F401

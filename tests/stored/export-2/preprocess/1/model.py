@@ -1,0 +1,1 @@
+from minedraft.serving.preprocess import PreprocessModel as TritonPythonModel  # noqa: F401

@@ -1,0 +1,1 @@
+from minedraft.serving.reloader import ReloaderModel as TritonPythonModel  # noqa: F401

@@ -1,0 +1,1 @@
+from minedraft.serving.worker import VerifierModel as TritonPythonModel  # noqa: F401
