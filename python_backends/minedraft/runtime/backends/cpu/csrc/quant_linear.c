@@ -63,8 +63,8 @@ INLINE void add_steps(TileSums sums, const QuantTile *tile, int column, int rows
     }
 }
 
-// Like add_steps, for 8-bit weights and a tile that is limited by arithmetic. With many rows, the staged inputs and the
-// float sums do not stay in the L1, so the loop prefetches this tile's sums and the next tile's inputs.
+// Like add_steps, for 8-bit weights. It is not unrolled, which on Zen 5 reads memory a tenth faster. With many rows, the
+// staged inputs and the float sums do not stay in the L1, so it prefetches this tile's sums and the next tile's inputs.
 INLINE void add_planes(TileSums sums, const QuantTile *tile, int rows) {
     const char *plane = tile->steps, *x = tile->staged, *end = x + tile->inputs, *ahead = tile->ahead;
     const long ahead_stride = tile->ahead_stride;
@@ -84,7 +84,7 @@ INLINE void add_planes(TileSums sums, const QuantTile *tile, int rows) {
 INLINE void compute_tile(const QuantTile *tile, int column, int rows, int bits) {
     TileSums sums;
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < TILE_PANELS; p++) sums[r][p] = splat_int(tile->groups[r].start);
-    if (STAGED_BYTES == 1 && BLOCK_TILES == 1 && bits == 8 && 2 * rows > TILE_ROWS) add_planes(sums, tile, rows);
+    if (STAGED_BYTES == 1 && BLOCK_TILES == 1 && bits == 8) add_planes(sums, tile, rows);
     else add_steps(sums, tile, column, rows, bits);
 
     float *out = tile->sums + column;
