@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time the rewriting of a 40-line file with no prediction, with the old file as one, and with a useless one.
+"""Time the rewriting of a 40-line file with no prediction, with the old file as one, and with useless ones.
 
 Start the server with `minedraft serve --mode plain`. Every time includes the prefill, as each run has its own salt.
 """
@@ -59,7 +59,7 @@ def main():
 '''
 REQUEST = f"```python\n{OLD_FILE}```\n\nRename the function `restock` to `order_more`. Reply with the whole file only."
 # Code in the same style, so that it has many short matches that lead nowhere.
-USELESS = '''\
+OTHER_CODE = '''\
 import math
 
 
@@ -82,6 +82,7 @@ def largest(circles):
     for circle in sorted(circles, key=Circle.area):
         print(circle.radius, circle.area())
 '''
+PROSE = "Rain fell on the harbour all night, and by morning every boat had been pulled up onto the stones. " * 10
 
 
 def run(client: Client, prediction: str | None, flags: argparse.Namespace) -> tuple[float, Completion]:
@@ -111,7 +112,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=400)
     parser.add_argument("--temperature", type=float, default=0.0, help="above 0, every run has the same seed")
     flags = parser.parse_args()
-    predictions = {"none": None, "the old file": OLD_FILE, "useless": USELESS}
+    predictions = {"none": None, "the old file": OLD_FILE, "other code": OTHER_CODE, "prose": PROSE}
     runs: dict[str, list[tuple[float, Completion]]] = {name: [] for name in predictions}
     with Client(flags.url) as client:
         for repeat in range(flags.repeats):
