@@ -15,6 +15,8 @@ import pytest
 
 from minedraft.runtime.model_runner import time_passes
 from minedraft.scheduling.planner.costs import CostLearner, CostProfile, Work, overlapped
+from minedraft.scheduling.planner.forecast import Forecast
+from minedraft.scheduling.step import Mode
 
 TIMINGS = Path(__file__).parents[1] / "fixtures" / "timings"
 # Bounds on the mean relative error: for the next call, and for a size that the learner never sees.
@@ -84,6 +86,21 @@ def test_sizes_never_seen_do_not_drift_in_a_long_run():
             learner.observe(*call)
         estimates.append(learner.profile.one_pass(1024))
     assert estimates[-1] == pytest.approx(estimates[10], rel=0.15)
+
+
+@pytest.mark.parametrize(("rows", "drafts", "change"), [(16, 0, 1.4), (16, 5, 0.7), (32, 0, 1.4), (64, 0, 1.4)])
+def test_a_change_in_the_machines_speed_does_not_make_drafting_seem_to_pay(rows, drafts, change):
+    """The machine is compute-bound, and runs passes of only one size while its speed changes."""
+    machine, drafter = CostProfile([(1, 0.09), (6, 0.1), (16, 0.22)]), CostProfile([(1, 0.01), (128, 0.1)])
+
+    def gain(verifier):
+        forecast = Forecast(verifier, drafter, acceptance=0.7, requests=rows, context=0, prefill_overhead=0.001)
+        return forecast.trimmed_throughput(1, share=0.3, acceptance=0.9) / forecast.throughput(Mode.PLAIN, 0)
+
+    learner, work = CostLearner(machine.pass_seconds, 2.0), Work([rows + drafts], 0, 0)
+    for _ in range(60):
+        learner.observe(work, change * machine.seconds(work), overlap=0)
+    assert gain(machine) < 1 and gain(learner.profile) < 1
 
 
 def test_the_cost_of_long_contexts_is_learnt_and_carries_over_to_other_batch_shapes():

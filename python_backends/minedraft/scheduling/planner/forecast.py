@@ -34,7 +34,9 @@ class Forecast:
         """Returns output tokens a second."""
         rows = self.requests
         if mode is Mode.PLAIN:
-            return rows / self.verify_seconds(rows, rows)
+            # If the machine slows down, the size in use can be learnt as dearer than a larger one.
+            # Drafts would then seem to save time, and no further pass of this size would correct that.
+            return rows / min(self.verify_seconds(rows, rows), self.verify_seconds(rows, rows + 1))
         tokens = rows * self._tokens_per_round(k)
         return tokens / (self._round_seconds(mode, k) + tokens * self.prefill_overhead)
 
