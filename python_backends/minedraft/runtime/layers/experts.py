@@ -110,7 +110,7 @@ def linear_over(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
 
 def _are_stacked_experts(module: Any) -> bool:
     """Whether it holds gated experts as transformers' `use_experts_implementation` describes them, and nothing else."""
-    if not hasattr(module, "is_transposed") or getattr(module, "has_post_expert_norm", True):
+    if not hasattr(module, "is_transposed") or getattr(module, "has_post_expert_norm", False):
         return False
     matrices = {"gate_up_proj", "down_proj"}
     return bool(module.state_dict().keys() == matrices | {f"{name}_bias" for name in matrices if module.has_bias})
