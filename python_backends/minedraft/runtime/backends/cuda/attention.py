@@ -226,7 +226,7 @@ def _tune(gpu: Gpu, group: int, dims: int, element_size: int, prefill: bool) -> 
     min_rows, width, stages = triton.next_power_of_2(group), dims * element_size, 2 if gpu.is_amd else 3
     if dims > 128 or element_size == 4:
         side = 32 if width <= 512 else 16
-        warps = 4 if gpu.is_amd and dims > 256 else 8  # with one warp for each SIMD, each has twice the registers
+        warps = 4 if dims > 256 else 8  # eight would spill registers on gfx942, and with Triton 3.6 on sm_90
         return _Tuning(max(min_rows, side), side, warps, stages if width <= 1024 else 1, True)
     if gpu.capability == 90:  # with wgmma each warp has 16 whole rows, so a taller tile only adds warps
         rows = max(min_rows, 128 if prefill else 64)

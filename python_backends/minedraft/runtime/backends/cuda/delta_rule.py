@@ -239,8 +239,10 @@ def delta_rule(
     rows = matrices.new_empty(len(z) + len(tables) * max_drafts, log.shape[2])
     outputs, out = matrices.new_empty(z.shape), z.new_empty(z.shape)
     power_of_2, heads = triton.next_power_of_2, _HEADS_PER_PROGRAM
+    dims = power_of_2(max(key_dim, value_dim))
+    # With the default of four warps, Triton 3.6 spills registers on sm_90.
     convolve_kernel[len(rows), triton.cdiv(2 * key_heads + value_heads, heads)](
-        *strided, *weights[:3], rows, log, *shared, heads, power_of_2(max(key_dim, value_dim)), QK_EPSILON
+        *strided, *weights[:3], rows, log, *shared, heads, dims, QK_EPSILON, num_warps=8
     )
     recurrence_kernel[len(tables), value_heads, triton.cdiv(value_dim, _COLUMNS_PER_PROGRAM)](
         rows, outputs, matrices, *shared, _COLUMNS_PER_PROGRAM, power_of_2(key_dim), num_warps=2
