@@ -18,7 +18,7 @@ from minedraft.errors import MineDraftError
 
 MAX_BYTES = 60 << 20
 _FOLDER = "minedraft-check"
-_FOR_TESTS = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "openai")
+_FOR_TESTS = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "openai", "peft")
 # Never imported or loaded: the libraries' own tests and sources, and the server's library for Python 3.13.
 _UNUSED = ("bin", "*/**/tests", "gevent/testing", "**/*.c", "**/*.cpp", "**/*.pyx", "**/*.html", "*.libs/libpython3-*")
 _PATCHED = ("numpy", "pytriton", "nvidia_pytriton")

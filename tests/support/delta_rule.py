@@ -39,6 +39,8 @@ class Case:
         mixed = stock.causal_conv1d_fn(qkv.T[None], conv.T, activation="silu").transpose(1, 2)
         dims = spec.key_dim, spec.key_dim, spec.value_dim
         heads = [x.unflatten(2, (-1, dim)) for x, dim in zip(mixed.split(list(spec.parts), 2), dims, strict=True)]
+        # transformers 5.17 needs a query and a key for each value head.
+        heads = [x.repeat_interleave(spec.value_heads // x.shape[2], 2) for x in heads]
         gates = (rates * torch.nn.functional.softplus(a + bias))[None], b.sigmoid()[None]
         output, _ = stock.torch_chunk_gated_delta_rule(*heads, *gates, use_qk_l2norm_in_kernel=True)
         gated = stock.Qwen3_5RMSNormGated(spec.value_dim)

@@ -125,4 +125,5 @@ def test_random_models_agree_at_the_imposed_rate(tmp_path, acceptance):
 def test_the_bundle_has_what_the_project_imports_and_nothing_that_must_suit_the_gpu():
     packages = bundle.packages("3.12")
     assert {"llguidance", "fastapi", "starlette", "prometheus-client", "nvidia-pytriton", "grpcio"} <= packages.keys()
+    assert {"peft", "accelerate"} <= packages.keys()  # the LoRA tests import them
     assert packages["numpy"].startswith("1.") and not {"torch", "triton", "tokenizers", "pyzmq"} & packages.keys()
