@@ -110,7 +110,10 @@ class NativeLlama:
 
 def _cos_sin_cache(weights: LlamaWeights, length: int, arguments: tuple[str, ...]) -> Tensor:
     """Returns the model's own RoPE values, [length, rotary_dim]: the cosines of a position, and then its sines."""
-    values = weights.rotary(torch.empty(0), torch.arange(length)[None], *arguments)
+    positions = torch.arange(length)[None]
+    if hasattr(weights.rotary, "mrope_section"):  # it takes a time, a row and a column, which are equal for text
+        positions = positions.expand(3, 1, -1)
+    values = weights.rotary(torch.empty(0), positions, *arguments)
     cosines, sines = (values.real, values.imag) if isinstance(values, Tensor) else values
     # Most families repeat each value, once for each half of a head.
     half = cosines.shape[-1] // (1 if weights.config.model_type in ("gpt_oss", "deepseek_v2") else 2)
