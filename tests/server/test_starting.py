@@ -51,8 +51,9 @@ def test_serve_starts_with_awkward_letters_in_every_path_and_python_files_in_its
     (root / "venv/bin/python").symlink_to(os.path.realpath(sys.executable))
     (root / "venv/pyvenv.cfg").write_text(f"home = {root}/base/bin\n", "utf-8")
     (root / "src").symlink_to(Path(minedraft.__file__).parents[2])
-    if (built := Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "minedraft")).is_dir():
-        shutil.copytree(built, root / "câche" / "minedraft")  # saves compiling the kernels again
+    (root / "câche/minedraft").mkdir(parents=True)
+    for built in Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "minedraft").glob("kernels-*.so"):
+        shutil.copy2(built, root / "câche/minedraft")  # saves compiling the kernels again
     environment = os.environ | {"HOME": str(root / "home"), "TMPDIR": str(root / "tmp"), "XDG_CACHE_HOME": "câche"}
     environment["PYTHONPATH"] = f"{root}/src/python_backends:{root}/src/client"
     flags = "--model ./modèle --draft-model ébauche --dtype float32 --mode sequential --target-device cpu -tp 2"
