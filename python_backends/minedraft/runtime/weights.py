@@ -1,5 +1,6 @@
 """Reads a checkpoint's weights into a transformers model, and checks that the two agree."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -40,6 +41,8 @@ def read_weights(name: str, model_class: Any, folder: str | None, **options: Any
         return model.to(options.get("device_map", "cpu"))
     if folder and is_unwrapped(options.get("config")):
         options["key_mapping"] = dict(TEXT_NAMES)
+    # glibc would keep up to 64 MB for each of transformers' loading threads, which malloc_trim does not release.
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     try:
         model, report = model_class.from_pretrained(
             folder,
