@@ -15,7 +15,6 @@ from minedraft.settings import WorkerSettings, max_batched_tokens
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # An MoE router is small, and an error in it changes which experts run. `kv_b_proj` is cut into matrices for each head.
 # `in_proj_a` and `in_proj_b` are small too, and an error in them stays in a recurrent state.
-# `in_proj_a` and `in_proj_b` are small too, and an error in them stays in a recurrent state.
 UNQUANTIZED_LAYERS = ("gate", "router", "shared_expert_gate", "kv_b_proj", "in_proj_a", "in_proj_b")
 # int4 has more bits where a bit lowers the KL divergence most: the vocabulary, attention, and the last layer.
 _VOCABULARY_LAYERS = ("embedding", "embed_tokens", "wte", "lm_head", "embed_out")
