@@ -118,6 +118,18 @@ def test_a_head_is_quantised_but_for_the_layer_that_reads_hidden_states(tmp_path
         load_worker(case.head, vocab_size=100, **options)
 
 
+@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("gemma3_text", True)])
+def test_the_output_head_is_more_precise_where_the_final_norm_amplifies(family, tied, tmp_path):
+    """Gemma's norm multiplies by 1 + weight."""
+    source = models.tiny_model(models.tiny_config(family, head_dim=32, tie_word_embeddings=tied))
+    source.model.norm.weight.data.fill_(family == "llama")[7] += 2
+    model = load_model(worker_settings(models.save(source, tmp_path), quantization="int4"))
+    weight = source.lm_head.weight.detach()
+    rounded = model.forward._weights.lm_head.packed.matrix.rows(torch.arange(len(weight)))
+    errors = (rounded - weight).norm(dim=0)
+    assert errors[7] < 0.4 * errors.median()
+
+
 def test_a_smaller_draft_vocabulary_keeps_the_logits_of_its_tokens(tiny_folders):
     whole, small = (
         logits_in_passes(load_worker(tiny_folders[1], drafting=True, dtype="int8", vocab_size=size).proposer.model, [9])

@@ -97,6 +97,24 @@ def test_a_neuron_with_outlying_gate_and_up_weights_gets_more_precise_down_weigh
     assert error(rounded[:, 7], down[:, 7]) < ERRORS[4] / 5 and error(rounded, down) < 1.3 * ERRORS[4]
 
 
+def test_a_large_input_is_recognised_by_its_small_column_in_the_last_of_merged_layers(avx2):
+    keys, values, x = randn(128, 512), randn(64, 512, seed=1), randn(8, 512, seed=2)
+    values[:, [7, 300]] /= 4
+    x[:, [7, 300]] *= 40
+    expected = x @ values.T
+    merged, as_one = ([source_layer(each) for each in parts] for parts in ([keys, values], [torch.cat([keys, values])]))
+    errors = [error(method(avx2, 5).load(sources)(x)[:, 128:], expected) for sources in (merged, as_one)]
+    assert errors[0] < 0.6 * errors[1]
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, 1e30])
+def test_equal_gains_or_a_last_part_of_zeros_change_no_scale(avx2, value):
+    weight, quantizer = randn(64, 512), Quantizer(avx2, None)
+    for parts, gains in (([weight], torch.full((512,), value)), ([weight, torch.zeros(64, 512)], None)):
+        rounded = quantizer.matrix("layer", parts, 8, gains=gains).rows(torch.arange(64))
+        assert error(rounded, weight) < ERRORS[8]
+
+
 def test_zeros_stay_zero_and_values_that_are_not_finite_reach_only_their_outputs(library):
     weight, x = randn(4, 100), randn(4, 100, seed=1)
     weight[0], x[0], x[1, 5], x[2, 5] = 0, 0, torch.nan, torch.inf
@@ -107,7 +125,8 @@ def test_zeros_stay_zero_and_values_that_are_not_finite_reach_only_their_outputs
 
 
 def test_merged_transposed_and_narrow_sources_give_the_same_matrix(avx2):
-    weight, x = randn(4200, 600).bfloat16(), randn(2, 600, seed=1)  # several chunks, which end inside the parts
+    # There are several chunks, which end inside the parts. Columns have equal norms in any part, so the scales agree.
+    weight, x = (randn(4200, 600).sign() * randn(4200, 1, seed=2)).bfloat16(), randn(2, 600, seed=1)
     expected = method(avx2).load([source_layer(weight.float())])(x)
     assert error(expected, x @ weight.float().T) < 0.012
     assert torch.equal(method(avx2).load([source_layer(part) for part in weight.split([100, 4000, 100])])(x), expected)

@@ -19,6 +19,8 @@ from minedraft.runtime.layers.experts import split_experts
 from minedraft.runtime.layers.linear import is_dense_linear, load_linear_layers
 from minedraft.runtime.layers.quantized import QuantizedEmbedding, replace_embedding_table
 
+_FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm")
+
 
 def quantize_model(context: DeviceContext, checkpoint: Checkpoint, model: Any, *, load_now: bool = False) -> None:
     """Quantises the embedding table of a transformers model, and marks its other layers to be quantised when loaded.
@@ -41,12 +43,26 @@ def _quantize(context: DeviceContext, checkpoint: Checkpoint, model: Any) -> Non
     head_method = getattr(head, "quant_method", None)
     if head_method:
         head_method.computed_outputs = context.settings.vocab_size
+        head_method.gains = _final_norm_gains(model, head)
     if isinstance(embedding, nn.Embedding) and not isinstance(embedding, QuantizedEmbedding):
         bits = sizing.quantized_bits(context.settings, checkpoint.architecture, "embedding")
-        matrix = quantizer.matrix("embedding", [embedding.weight], bits)
         if head_method and head.weight is embedding.weight:
-            head_method.tied = matrix
+            matrix = head_method.tied = quantizer.matrix("embedding", [embedding.weight], bits, gains=head_method.gains)
+        else:
+            matrix = quantizer.matrix("embedding", [embedding.weight], bits)
         replace_embedding_table(embedding, matrix)
+
+
+def _final_norm_gains(model: Any, head: Any) -> Tensor | None:
+    """What the norm before the output head multiplies each input by, if the decoder has it under a usual name."""
+    norm = next((child for name, child in model.get_decoder().named_children() if name in _FINAL_NORMS), None)
+    weight = getattr(norm, "weight", None)
+    if norm is None or weight is None or weight.shape != head.weight.shape[1:]:
+        return None
+    # Some families add 1 to the weight, or have a bias. These signs pass through the normalisation unchanged.
+    signs = (torch.arange(len(weight)) % 2 * 2 - 1).to(weight)[None]
+    gains: Tensor = (norm(signs).float() - norm(-signs).float())[0].abs() / 2
+    return gains
 
 
 def quantize_layers(

@@ -27,7 +27,9 @@ class Quantizer:
         self.library, self._cache = library, cache
         self._mappings = _mappings_of(files)
 
-    def matrix(self, name: str, parts: Sequence[Tensor], bits: int, factors: Sequence[Tensor] = ()) -> QuantizedMatrix:
+    def matrix(
+        self, name: str, parts: Sequence[Tensor], bits: int, factors: Sequence[Tensor] = (), gains: Tensor | None = None
+    ) -> QuantizedMatrix:
         """Quantises as `QuantizedMatrix.fill` does. With the cache it reads only a few of the weights."""
         matrix = QuantizedMatrix(self.library, sum(map(len, parts)), parts[0].shape[1], bits)
         if self._cache and matrix.outputs * matrix.inputs >= _MIN_CACHED_WEIGHTS:
@@ -35,10 +37,10 @@ class Quantizer:
             sample = [(part.shape, part.dtype, part[0, :8].tolist(), part[-1, -8:].tolist()) for part in parts]
             entry = name, repr((name, bits, sample)).encode(), matrix.data.numpy().data
             if not self._cache.read(*entry):
-                matrix.fill(parts, factors)
+                matrix.fill(parts, factors, gains)
                 self._cache.write(*entry)
         else:
-            matrix.fill(parts, factors)
+            matrix.fill(parts, factors, gains)
         for part in (*parts, *factors):
             self._release(part)
         return matrix
@@ -60,6 +62,7 @@ class QuantizedLinearMethod(PackedLinearMethod):
         self._library = quantizer.library
         self.quantizer, self.name, self.bits = quantizer, name, bits
         self.factors: Sequence[Tensor] = ()  # for `down_proj`: the weights of `gate_proj` and `up_proj`
+        self.gains: Tensor | None = None  # for an output head: those of the final norm
         self.tied: QuantizedMatrix | None = None  # the embedding table, for an output head that shares it
         self.computed_outputs: int | None = None  # for an output head that scores only the first tokens
 
@@ -79,7 +82,8 @@ class QuantizedLinearMethod(PackedLinearMethod):
         bias = None if sources[0].bias is None else torch.cat([source.bias for source in sources])
         for source in sources:
             source.weight = None
-        layer = self.layer(self.tied or self.quantizer.matrix(self.name, parts, self.bits, self.factors), bias)
+        matrix = self.tied or self.quantizer.matrix(self.name, parts, self.bits, self.factors, self.gains)
+        layer = self.layer(matrix, bias)
         self.factors = ()
         layer.weight = parts[0].new_empty(0)  # some of transformers' model code reads a layer's weight.dtype
         return layer

@@ -18,6 +18,7 @@ BLOCK_OUTPUTS, _GROUP_INPUTS, _ALIGNMENT = 64, 256, 64  # QUANT_OUTPUTS, QUANT_G
 _CHUNK_WEIGHTS = 1 << 20  # how many are converted to float32 at a time
 _MAX_INPUT_SCALE_OCTAVES = 4
 _OUTLIER_ENERGY = 9  # times the median
+_MAX_INPUT_ENERGY = 256  # times the usual; it bounds the harm where an input is wrongly taken for a large one
 
 
 class _NativeMatrix(Structure):
@@ -45,13 +46,16 @@ class QuantizedMatrix:
         blocks = self.data.data_ptr() + self._input_scales.nbytes
         return _NativeMatrix(blocks, self.data.data_ptr(), self.inputs, outputs or self.outputs, self.bits)
 
-    def fill(self, parts: Sequence[Tensor], factors: Sequence[Tensor] = ()) -> None:
+    def fill(self, parts: Sequence[Tensor], factors: Sequence[Tensor] = (), gains: Tensor | None = None) -> None:
         """Quantises the concatenation of `parts` along the outputs, a few rows at a time.
 
         In a gated MLP, `factors` are the matrices whose outputs are multiplied to make this one's inputs.
+        For an output head, `gains` are what the final norm multiplies the inputs by.
         """
-        squares = sum(np.square(rows, out=rows).sum(axis=0, dtype=np.float64) for _, rows in _chunks(parts))
-        self._input_scales[: self.inputs] = torch.from_numpy(_input_scales(squares / _outlier_energy(factors)))
+        squares = [_column_squares(part) for part in parts]
+        energy = _energy_from_columns(squares[-1]) if gains is None else _energy_from_gains(gains)
+        scales = _input_scales(sum(squares) / (energy * _outlier_energy(factors)))
+        self._input_scales[: self.inputs] = torch.from_numpy(scales)
         for first, rows in _chunks(parts):
             chunk = c_void_p(rows.ctypes.data), c_long(first), c_long(len(rows))
             self.library.functions.md_quantize(self._pool, byref(self.native()), *chunk)
@@ -102,6 +106,34 @@ def _chunks(parts: Sequence[Tensor]) -> Iterator[tuple[int, NDArray[Any]]]:
             buffer[filled : filled + len(rows)] = rows
             filled, skip = filled + len(rows), max(0, skip - len(part))
         yield first, buffer[:filled].numpy()
+
+
+def _column_squares(part: Tensor) -> Any:
+    return sum(np.square(rows, out=rows).sum(axis=0, dtype=np.float64) for _, rows in _chunks([part]))
+
+
+def _energy_from_columns(squares: NDArray[Any]) -> NDArray[Any]:
+    """Estimates each input's mean square, relative to the usual, from each column's sum of squares.
+
+    Training leaves small weights where an input is always large. That is clearest in `v_proj` and `up_proj`, which
+    are the last parts of their merged layers. The exponent is fitted to the inputs of SmolLM2.
+    """
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        return _limited((np.median(squares) / squares) ** 2)
+
+
+def _energy_from_gains(gains: Tensor) -> NDArray[Any]:
+    """Estimates the same for an output head, whose columns do not show it.
+
+    The few inputs that the final norm amplifies most are large before it too, hence the high exponent.
+    """
+    magnitudes = gains.double().abs().numpy()
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        return _limited((magnitudes / np.quantile(magnitudes, 0.9)) ** 8)
+
+
+def _limited(energy: NDArray[Any]) -> NDArray[Any]:
+    return np.nan_to_num(energy).clip(1, _MAX_INPUT_ENERGY)
 
 
 def _outlier_energy(factors: Sequence[Tensor]) -> NDArray[Any]:
