@@ -62,8 +62,8 @@ def serve(*folders):
         return answered, log.read()
 
 
-def answers(url, model):
-    with openai.OpenAI(base_url=url, api_key="none") as client:
+def answers(url, model, api_key="none"):
+    with openai.OpenAI(base_url=url, api_key=api_key) as client:
         answer = client.chat.completions.create(
             model=model, messages=[{"role": "user", "content": "Hi"}], max_tokens=8, extra_body={"ignore_eos": True}
         )

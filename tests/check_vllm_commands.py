@@ -15,9 +15,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import openai
 import transformers
 
+from check_configs import answers
 from support import shrunken
 from support.servers import MINEDRAFT
 
@@ -29,6 +29,7 @@ class Command(NamedTuple):
     refused: str | None = None
 
 
+URL = "http://localhost:8000/v1"
 API_KEY = "token-abc123"
 DRAFTER = "Qwen--Qwen3-0.6B"
 TEMPLATE = "examples/tool_chat_template_llama3.1_json.jinja"
@@ -103,21 +104,13 @@ def write_files(published, folder):
     (folder / CONFIG_FILE).write_text("".join(f"{name}: {value}\n" for name, value in CONFIG_VALUES.items()))
 
 
-def answers(model):
-    with openai.OpenAI(base_url="http://localhost:8000/v1", api_key=API_KEY) as client:
-        answer = client.chat.completions.create(
-            model=model, messages=[{"role": "user", "content": "Hi"}], max_tokens=8, extra_body={"ignore_eos": True}
-        )
-    return answer.usage.completion_tokens == 8
-
-
 def run(command, folder):
     """Returns whether the server answered, and its log."""
     with tempfile.TemporaryFile("w+") as log:
         line = [*MINEDRAFT, "serve", command.config, *shlex.split(command.flags)]
         with subprocess.Popen(line, cwd=folder, stdout=subprocess.PIPE, stderr=log, text=True) as server:
             try:
-                answered = bool(server.stdout.readline()) and answers(command.config)
+                answered = bool(server.stdout.readline()) and answers(URL, command.config, API_KEY)
             finally:
                 server.terminate()
         log.seek(0)
