@@ -65,8 +65,7 @@ INLINE vi byte_table(const uint8_t *table, vi indices) {
 INLINE vi negate_bytes(vi bytes, const char *bits) {
     const __m256i source = _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
     vb spread = (vb)_mm256_shuffle_epi8(_mm256_set1_epi32(*(const int32_t *)bits), source), bit = (vb)_mm256_set1_epi64x(0x8040201008040201);
-    vb negative = (vb)((spread & bit) == bit);
-    return (vi)(((vb)bytes ^ negative) - negative);
+    return (vi)_mm256_sign_epi8((__m256i)bytes, (__m256i)((spread & bit) + INT8_MAX));  // a set bit makes the sum negative
 }
 INLINE vf swap_lanes(vf value, vi lanes, int distance) { return _mm256_permutevar8x32_ps(value, (__m256i)(lanes ^ distance)); }
 

@@ -5,57 +5,77 @@
 #include "amx.h"
 
 #define TILE_ROWS (STAGED_BYTES == 1 ? 6 : 4)
-#define TILE_PANELS (LANES == 16 ? 4 : 2)  // vectors of outputs
-#define TILE_PREFETCHES (TILE_PANELS * LANES / 16)  // cache lines in one plane of a tile
-#define BLOCK_TILES (QUANT_OUTPUTS / (TILE_PANELS * LANES))
-#define PREFETCH_BYTES 4096  // how far ahead, when one tile reads the weights straight through
+#define BLOCK_PANELS (QUANT_OUTPUTS / LANES)  // vectors of outputs
+#define PREFETCH_BYTES (256 * LANES)  // how far ahead, when one tile reads the weights straight through
 
-// In each lane, adds the products of 4 unsigned weights and the quad of signed inputs at `x`.
+// How many vectors of outputs fit in registers in a tile of `rows` rows.
+INLINE int tile_panels(int rows) { return LANES == 16 || rows == 1 ? BLOCK_PANELS : 2; }
+
+// In each lane, adds the products of unsigned weights and the 4 bytes of signed inputs at `x`. Those bytes are a whole
+// quad with VNNI. Otherwise they are a quad's even inputs (`part` 0) or its odd inputs (`part` 1).
 #if STAGED_BYTES == 2
-INLINE vi dot_quad(vi sums, vi weights, const char *x) {
+INLINE vi add_products(vi sums, vi weights, const char *x, int part) {
     typedef uint16_t Words VECTOR(4 * LANES);
-    sums = dot_int16(weights & 0x00ff00ff, splat_int(((const int32_t *)x)[0]), sums);
-    sums = dot_int16((vi)((Words)weights >> 8), splat_int(((const int32_t *)x)[1]), sums);
-    __asm__("" : "+v"(sums));  // or GCC reorders a whole step's additions, and spills the products
-    return sums;
+    if (part) weights = (vi)((Words)weights >> 8);
+    else weights &= 0x00ff00ff;
+    return in_register(dot_int16(weights, splat_pair(x), sums));  // or GCC reorders the additions, and spills
 }
 #elif defined(__AVX512VNNI__)
 // Assembly, because with the intrinsic GCC moves and spills the sums of a full tile.
-INLINE vi dot_quad(vi sums, vi weights, const char *x) {
+INLINE vi add_products(vi sums, vi weights, const char *x, int part) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_int(*(const int32_t *)x)));
     return sums;
 }
 #else
-INLINE vi dot_quad(vi sums, vi weights, const char *x) {
+INLINE vi add_products(vi sums, vi weights, const char *x, int part) {
     for (int i = 0; i < 4 * LANES; i++) sums[i / 4] += ((vb)weights)[i] * (int8_t)x[i % 4];
     return sums;
 }
 #endif
 
-typedef vi TileSums[TILE_ROWS][TILE_PANELS];
+typedef vi TileSums[TILE_ROWS][BLOCK_PANELS];
 
 // Adds the products of one quad of each row's inputs.
-INLINE void add_quad(TileSums sums, const vi weights[TILE_PANELS], const char *x, int rows) {
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int p = 0; p < TILE_PANELS; p++) sums[r][p] = dot_quad(sums[r][p], weights[p], x + r * STAGED_ROW_BYTES);
-    __asm__("" ::: "memory");  // reloading a plane is cheaper than a spilled sum
+INLINE void add_quad(TileSums sums, const vi weights[BLOCK_PANELS], const char *x, int rows) {
+    UNROLL for (int part = 0; part < STAGED_BYTES; part++) {
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int p = 0; p < tile_panels(rows); p++)
+                sums[r][p] = add_products(sums[r][p], weights[p], x + r * STAGED_ROW_BYTES + 4 * part, part);
+        __asm__("" ::: "memory");  // reloading a plane is cheaper than a spilled sum
+    }
+}
+
+// Like add_quad, but decodes one vector at a time. AVX2's registers cannot hold a block's weights beside its sums.
+INLINE void add_quad_of_one_row(vi sums[BLOCK_PANELS], const char *step, const char *x, int quad, int bits) {
+    UNROLL for (int p = 0; p < BLOCK_PANELS; p++) {
+        const vi weights = decode_quad(step, p * LANES, quad, bits);
+        UNROLL for (int part = 0; part < STAGED_BYTES; part++) sums[p] = add_products(sums[p], weights, x + 4 * part, part);
+    }
+    __asm__("" ::: "memory");
 }
 
 // Adds a group's products, one step of the layout at a time. It saves the decoded weights if other tiles need them.
 INLINE void add_steps(TileSums sums, const QuantTile *tile, int column, int rows, int bits) {
-    const char *step = tile->steps, *x = tile->staged, *end = x + tile->inputs * STAGED_BYTES, *ahead = tile->ahead + 4 * column;
-    const long ahead_stride = tile->ahead_stride;
+    const int panels = tile_panels(rows);
+    const char *step = tile->steps, *x = tile->staged, *end = x + tile->inputs * STAGED_BYTES;
+    // A narrow tile reads a part of each plane, but prefetches consecutive lines. On Zen 3 those arrive a quarter faster.
+    const char *ahead = tile->ahead + tile->inputs / STEP_INPUTS * bits * tile->ahead_stride * column / QUANT_OUTPUTS;
+    const long ahead_stride = CEIL_DIV(tile->ahead_stride, BLOCK_PANELS / panels);
     char *unpacked = tile->unpacked;
     for (; x < end; x += STEP_INPUTS * STAGED_BYTES, step += bits * PLANE_BYTES) {
         UNROLL for (int quad = 0; quad < STEP_QUADS; quad++) {
             if (quad * bits / 8 != (quad + 1) * bits / 8) {
-                UNROLL for (int i = 0; i < TILE_PREFETCHES; i++) __builtin_prefetch(ahead + 64 * i, 0, 2);
+                UNROLL for (int i = 0; i < panels * (int)sizeof(vi); i += LINE) __builtin_prefetch(ahead + i, 0, 2);
                 ahead += ahead_stride;
             }
-            vi weights[TILE_PANELS];
-            UNROLL for (int p = 0; p < TILE_PANELS; p++) weights[p] = decode_quad(step, column + p * LANES, quad, bits);
+            if (LANES == 8 && rows == 1) {
+                add_quad_of_one_row(sums[0], step, x + 4 * quad * STAGED_BYTES, quad, bits);
+                continue;
+            }
+            vi weights[BLOCK_PANELS];
+            UNROLL for (int p = 0; p < panels; p++) weights[p] = decode_quad(step, column + p * LANES, quad, bits);
             if (bits < 8 && 2 * rows > TILE_ROWS && unpacked) {
-                UNROLL for (int p = 0; p < TILE_PANELS; p++) *(vi *)(unpacked + 4 * (column + p * LANES)) = weights[p];
+                UNROLL for (int p = 0; p < panels; p++) *(vi *)(unpacked + 4 * (column + p * LANES)) = weights[p];
                 unpacked += PLANE_BYTES;
             }
             add_quad(sums, weights, x + 4 * quad * STAGED_BYTES, rows);
@@ -73,33 +93,34 @@ INLINE void add_planes(TileSums sums, const QuantTile *tile, int rows) {
         __builtin_prefetch(next_x, 0, 3);
         __builtin_prefetch(float_sums, 0, 3);
         next_x += 4 * TILE_ROWS, float_sums += 4 * TILE_ROWS;
-        UNROLL for (int i = 0; i < TILE_PREFETCHES; i++) __builtin_prefetch(ahead + 64 * i, 0, 2);
-        vi weights[TILE_PANELS];
-        UNROLL for (int p = 0; p < TILE_PANELS; p++) weights[p] = decode_quad(plane, p * LANES, 0, 8);
+        UNROLL for (int i = 0; i < PLANE_BYTES; i += LINE) __builtin_prefetch(ahead + i, 0, 2);
+        vi weights[BLOCK_PANELS];
+        UNROLL for (int p = 0; p < BLOCK_PANELS; p++) weights[p] = decode_quad(plane, p * LANES, 0, 8);
         add_quad(sums, weights, x, rows);
     }
 }
 
-// Computes TILE_PANELS vectors of outputs from `column` on. `rows` and `bits` are constants after inlining.
+// Computes tile_panels(rows) vectors of outputs from `column` on. `rows` and `bits` are constants after inlining.
 INLINE void compute_tile(const QuantTile *tile, int column, int rows, int bits) {
+    const int panels = tile_panels(rows);
     TileSums sums;
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < TILE_PANELS; p++) sums[r][p] = splat_int(tile->groups[r].start);
-    if (STAGED_BYTES == 1 && BLOCK_TILES == 1 && bits == 8) add_planes(sums, tile, rows);
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < panels; p++) sums[r][p] = splat_int(tile->groups[r].start);
+    if (STAGED_BYTES == 1 && bits == 8) add_planes(sums, tile, rows);
     else add_steps(sums, tile, column, rows, bits);
 
     float *out = tile->sums + column;
-    vf scales[TILE_PANELS];
-    UNROLL for (int p = 0; p < TILE_PANELS; p++) scales[p] = load_bf16(tile->scales + 2 * (column + p * LANES));
+    vf scales[BLOCK_PANELS];
+    UNROLL for (int p = 0; p < panels; p++) scales[p] = load_bf16(tile->scales + 2 * (column + p * LANES));
     UNROLL for (int r = 0; r < rows; r++) {
         const float input_scale = tile->groups[r].scale;
-        UNROLL for (int p = 0; p < TILE_PANELS; p++) add_group(out + r * QUANT_OUTPUTS + p * LANES, sums[r][p], scales[p], input_scale);
+        UNROLL for (int p = 0; p < panels; p++) add_group(out + r * QUANT_OUTPUTS + p * LANES, sums[r][p], scales[p], input_scale);
     }
 }
 
 #define CASE(n, bits) case n: if (n <= TILE_ROWS) compute_tile(tile, column, MIN(n, TILE_ROWS), bits); break
 #define TILE_KERNEL(bits)                                                                                                \
     static void tile_##bits(const QuantTile *tile, int rows) {                                                           \
-        _Pragma("GCC unroll 1") for (int column = 0; column < QUANT_OUTPUTS; column += TILE_PANELS * LANES)              \
+        _Pragma("GCC unroll 1") for (int column = 0; column < QUANT_OUTPUTS; column += tile_panels(rows) * LANES)        \
             switch (rows) { CASE(1, bits); CASE(2, bits); CASE(3, bits); CASE(4, bits); CASE(5, bits); CASE(6, bits); }  \
     }
 TILE_KERNEL(4)
@@ -137,7 +158,7 @@ static void compute_block(const void *argument, int task, int thread) {
     memset(sums, 0, rows * QUANT_OUTPUTS * sizeof(float));
 
     // The tiles share the prefetching of the next group, so that it arrives evenly during this one's arithmetic.
-    const long distance = tiles == 1 && BLOCK_TILES == 1 ? PREFETCH_BYTES : group_bytes(QUANT_GROUP, bits);
+    const long distance = tiles == 1 && tile_panels(rows) == BLOCK_PANELS ? PREFETCH_BYTES : group_bytes(QUANT_GROUP, bits);
     const long stride = CEIL_DIV(bits * PLANE_BYTES, bits + 8 * (tiles - 1));
     for (int group = 0; group < groups; group++) {
         const char *address = group_address(matrix, block, group);

@@ -4,10 +4,8 @@
 
 #define PASS_ROWS 96        // the most rows for one read of the weights
 #define MIN_TASK_SLABS 64   // fewer are not worth waking a thread for
-#define MAX_DECODING_TILES 2  // for more tiles than this, a slab is decoded once into a buffer
-#define PREFETCH_BYTES 4096
+#define PREFETCH_BYTES (256 * LANES)  // how far ahead, when one tile reads the codes straight through
 #define SCALE_PREFETCH_GROUPS 16
-#define BLOCK_PANELS (BLOCK_OUTPUTS / LANES)
 
 typedef struct {
     const Linear *linear;
@@ -142,12 +140,15 @@ INLINE void finish_row(const Job *job, long row, long block, const float *totals
     }
 }
 
+// For more tiles than this, a slab is decoded once into a buffer.
+INLINE int max_decoding_tiles(int fp8) { return LANES == 8 && fp8 ? 1 : 2; }
+
 static void compute_block(const void *argument, int task, int thread) {
     const Job *job = argument;
     const BlockedMatrix *matrix = job->matrix;
     const int block = task / job->row_parts, part = task % job->row_parts, low = low_bits(matrix->kind), high = high_bits(matrix->kind);
     const int first_row = part * job->rows / job->row_parts, rows = (part + 1) * job->rows / job->row_parts - first_row;
-    const int tiles = CEIL_DIV(rows, WEIGHT_ONLY_TILE_ROWS), short_rows = rows / tiles, long_tiles = rows % tiles;
+    const int fp8 = matrix->kind == CODES_FP8, tiles = CEIL_DIV(rows, weight_only_rows(fp8)), short_rows = rows / tiles, long_tiles = rows % tiles;
     const long inputs = ROUND_UP(matrix->inputs, PADDED_INPUTS), ahead_share = plane_bytes(SLAB_INPUTS, low) / tiles;
     _Alignas(LINE) float totals[PASS_ROWS * BLOCK_OUTPUTS];
     _Alignas(LINE) vf scales[SLAB_GROUPS][BLOCK_PANELS], shifts[SLAB_GROUPS][BLOCK_PANELS];
@@ -162,10 +163,10 @@ static void compute_block(const void *argument, int task, int thread) {
         tile.inputs = MIN(SLAB_INPUTS, inputs - first);
         tile.codes = matrix->codes + plane_bytes(block * inputs + first, low);
         tile.high_bits = matrix->high_bits + plane_bytes(block * inputs + first, high);
-        tile.ahead = tile.codes + (tiles > 1 || LANES == 8 ? 2 * plane_bytes(SLAB_INPUTS, low) : PREFETCH_BYTES);
+        tile.ahead = tile.codes + (tiles > 1 || weight_only_panels(rows, fp8) < BLOCK_PANELS ? 2 * plane_bytes(SLAB_INPUTS, low) : PREFETCH_BYTES);
         for (long i = 0, bytes = plane_bytes(SLAB_INPUTS, high); i < bytes; i += LINE) __builtin_prefetch(tile.high_bits + 2 * bytes + i, 0, 2);
         decode_scales(matrix, block, first, tile.inputs, scales, shifts);
-        if (tiles > MAX_DECODING_TILES) {
+        if (tiles > max_decoding_tiles(fp8)) {
             weight_only_decode(&tile, decoded);
             tile.decoded = decoded;
         }

@@ -60,7 +60,13 @@ typedef struct {
     const char *decoded;  // what weight_only_decode wrote, to be read instead of the codes; or NULL
 } WeightOnlyTile;
 
-#define WEIGHT_ONLY_TILE_ROWS (LANES == 16 ? 6 : 4)
+#define WEIGHT_ONLY_TILE_ROWS 6
+#define BLOCK_PANELS (BLOCK_OUTPUTS / LANES)  // vectors of outputs
+
+// The most rows in a tile, and the vectors of outputs that fit in registers with `rows` rows. On AVX2, decoding FP8 takes
+// registers from both.
+INLINE int weight_only_rows(int fp8) { return WEIGHT_ONLY_TILE_ROWS - (LANES == 8 && fp8); }
+INLINE int weight_only_panels(int rows, int fp8) { return LANES == 16 || rows == 1 ? BLOCK_PANELS : rows == 2 && !fp8 ? 4 : 2; }
 
 INLINE int low_bits(int kind) { return kind >= CODES_INT8 ? 8 : 4; }
 INLINE int high_bits(int kind) { return kind == CODES_5 ? 1 : kind == CODES_6 ? 2 : 0; }

@@ -9,8 +9,6 @@
 #define UNROLL
 #endif
 
-#define TILE_ROWS WEIGHT_ONLY_TILE_ROWS
-#define TILE_PANELS (LANES == 16 ? 4 : 2)  // vectors of outputs
 #define WORD_ROW_BYTES (4 * BLOCK_OUTPUTS)
 
 enum { DECODED_INTEGERS = CODES_FP8 + 1, DECODED_FP8 };  // further kinds of codes, from weight_only_decode
@@ -82,35 +80,38 @@ INLINE vi add_products(vi sums, vi weights, const char *x, int kind) {
 #endif
 }
 
-// Computes TILE_PANELS vectors of outputs from `column` on. `rows` and `kind` are constants after inlining.
+// Computes a tile's vectors of outputs from `column` on. `rows` and `kind` are constants after inlining.
 INLINE void compute_tile(const WeightOnlyTile *tile, int column, int rows, int kind) {
+    const int panels = weight_only_panels(rows, is_fp8(kind));
     const int decoded = kind >= DECODED_INTEGERS, pair_bytes = is_fp8(kind) && !HAS_BF16_DOT ? 8 : 4;
     const int step_words = STEP_INPUTS * (decoded ? 16 : low_bits(kind)) / 32;
     const int steps = tile->inputs / STEP_INPUTS, group_steps = tile->matrix->group / STEP_INPUTS;
-    const char *codes = (decoded ? tile->decoded : tile->codes) + 4 * column, *ahead = tile->ahead + 4 * column, *x = tile->x->values;
-    const long ahead_step = tile->ahead_step;
+    const char *codes = (decoded ? tile->decoded : tile->codes) + 4 * column, *x = tile->x->values;
+    // A narrow tile reads a part of each row of words, but prefetches consecutive lines, as in quant_linear.c.
+    const char *ahead = tile->ahead + steps * step_words * tile->ahead_step * column / BLOCK_OUTPUTS;
+    const long ahead_step = CEIL_DIV(tile->ahead_step, BLOCK_PANELS / panels);
     const uint8_t *table = tile->matrix->table;
 
     for (int step = 0, group = 0; step < steps; group++) {
-        vi sums[TILE_ROWS][TILE_PANELS];
+        vi sums[WEIGHT_ONLY_TILE_ROWS][BLOCK_PANELS];
         UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int p = 0; p < TILE_PANELS; p++) sums[r][p] = splat_int(is_fp8(kind) || kind == CODES_INT8 ? 0 : tile->x[r].starts[group]);
+            UNROLL for (int p = 0; p < panels; p++) sums[r][p] = splat_int(is_fp8(kind) || kind == CODES_INT8 ? 0 : tile->x[r].starts[group]);
         const int end = MIN(steps, step + group_steps);
         do {
             const char *high = tile->high_bits + step * high_bits(kind) / 2 * WORD_ROW_BYTES + 4 * column;
             UNROLL for (int pair = 0; pair < STEP_INPUTS / 2; pair++) {
                 if (!decoded && pair * step_words % 8 == 0) {
-                    UNROLL for (int i = 0; i < TILE_PANELS * LANES * 4; i += LINE) __builtin_prefetch(ahead + i, 0, 2);
+                    UNROLL for (int i = 0; i < panels * LANES * 4; i += LINE) __builtin_prefetch(ahead + i, 0, 2);
                     ahead += ahead_step;
                 }
-                vi weights[TILE_PANELS];
-                UNROLL for (int p = 0; p < TILE_PANELS; p++)
+                vi weights[BLOCK_PANELS];
+                UNROLL for (int p = 0; p < panels; p++)
                     weights[p] = decode_pair(codes + p * sizeof(vi), high + p * sizeof(vi), step % 2, table, pair, kind);
                 UNROLL for (int r = 0; r < rows; r++)
-                    UNROLL for (int p = 0; p < TILE_PANELS; p++)
+                    UNROLL for (int p = 0; p < panels; p++)
                         sums[r][p] = add_products(sums[r][p], weights[p], x + r * sizeof(StagedSlab) + pair * pair_bytes, kind);
                 // Decoding again is cheaper than a spilled sum. A small tile has the registers to keep shared parts.
-                if (2 * rows > TILE_ROWS + 2 || pair % 2) __asm__("" ::: "memory");
+                if (rows > (LANES == 16 ? 4 : 3) || pair % 2) __asm__("" ::: "memory");
             }
             codes += step_words * WORD_ROW_BYTES, x += STEP_INPUTS / 2 * pair_bytes;
         } while (++step < end);
@@ -120,7 +121,7 @@ INLINE void compute_tile(const WeightOnlyTile *tile, int column, int rows, int k
         UNROLL for (int r = 0; r < rows; r++) {
             vf *totals = (vf *)(tile->totals + r * BLOCK_OUTPUTS + column);
             const float input_scale = tile->x[r].scale;
-            UNROLL for (int p = 0; p < TILE_PANELS; p++) {
+            UNROLL for (int p = 0; p < panels; p++) {
                 const vf sum = is_fp8(kind) ? (vf)sums[r][p] : __builtin_convertvector(sums[r][p], vf);
                 totals[p] = fmadd(sum * input_scale, load(scales + p * LANES), totals[p]);
             }
@@ -128,15 +129,16 @@ INLINE void compute_tile(const WeightOnlyTile *tile, int column, int rows, int k
         if (shifts) _Pragma("GCC unroll 1") for (int r = 0; r < rows; r++) {
             vf *totals = (vf *)(tile->totals + r * BLOCK_OUTPUTS + column);
             const vf input_sum = splat(tile->x[r].sums[group]);
-            UNROLL for (int p = 0; p < TILE_PANELS; p++) totals[p] = fmadd(input_sum, load(shifts + first + p * LANES), totals[p]);
+            UNROLL for (int p = 0; p < panels; p++) totals[p] = fmadd(input_sum, load(shifts + first + p * LANES), totals[p]);
         }
     }
 }
 
-#define CASE(n, kind) case n: if (n <= TILE_ROWS) compute_tile(tile, column, MIN(n, TILE_ROWS), kind); break
+#define CASE(n, kind) case n: if (n <= weight_only_rows(is_fp8(kind))) compute_tile(tile, column, n, kind); break
 #define TILE_KERNEL(name, kind)                                                                                          \
     static void name(const WeightOnlyTile *tile, int rows) {                                                             \
-        _Pragma("GCC unroll 1") for (int column = 0; column < BLOCK_OUTPUTS; column += TILE_PANELS * LANES)              \
+        const int width = weight_only_panels(rows, is_fp8(kind)) * LANES;                                                \
+        _Pragma("GCC unroll 1") for (int column = 0; column < BLOCK_OUTPUTS; column += width)                            \
             switch (rows) { CASE(1, kind); CASE(2, kind); CASE(3, kind); CASE(4, kind); CASE(5, kind); CASE(6, kind); }  \
     }
 TILE_KERNEL(tile_4, CODES_4)
