@@ -19,6 +19,7 @@ from minedraft.cli.main import main
 from minedraft.errors import StartupError
 from minedraft.launch.installation import check_platform, find_libpython
 from minedraft.launch.placement import choose_devices
+from minedraft.launch.preflight import prepare
 from minedraft.launch.repository import read_config, template_repository, write_repository
 from minedraft.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, EngineSettings, WorkerSettings, from_parameters
 from support.servers import deployment
@@ -152,6 +153,17 @@ def test_a_model_is_fetched_from_an_outdated_mirror_and_then_found_offline(hub, 
     assert (folder.name, sorted(os.listdir(folder))) == (Hub.HELD, list(Hub.FILES))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch("someone/mirrored") == folder
+
+
+def test_a_start_asks_the_hub_once_for_a_models_commit(hub, tiny_folders, monkeypatch):
+    folder = fetch("someone/mirrored")
+    for name in Hub.FILES:
+        (folder / name).unlink()
+    shutil.copytree(tiny_folders[0], folder, dirs_exist_ok=True)
+    paths = []
+    monkeypatch.setattr(Hub, "log_message", lambda request, *_: paths.append(request.path))
+    assert prepare(deployment("--model", "someone/mirrored"), print).verifier.model == str(folder)
+    assert [path for path in paths if Hub.HELD not in path] == ["/someone/mirrored/resolve/main/config.json"]
 
 
 @pytest.mark.parametrize(

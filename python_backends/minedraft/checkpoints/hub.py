@@ -60,6 +60,13 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = True, cach
     raise StartupError(f"'{model}' has no weights: expected {' or '.join(_WEIGHT_FILES)}.")
 
 
+def pinned_revision(model: str, revision: str | None, cache: str | None) -> str | None:
+    """Returns the commit that `revision` of a model on the hub names now. For a folder or a GGUF file, `revision`."""
+    if is_local(model) or names_gguf(model):
+        return revision
+    return _download(model, revision, _SMALL_FILES, cache=cache).name
+
+
 def fetch_files(name: str, required: str, alternatives: Sequence[str], cache: str | None) -> Path:
     """Returns a folder with the file `required`. From the hub it also gets the first of `alternatives` that exists."""
     if is_local(name):

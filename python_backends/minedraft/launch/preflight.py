@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from minedraft import machine
 from minedraft.checkpoints import sizing
-from minedraft.checkpoints.hub import fetch_tokenizer, weight_files
+from minedraft.checkpoints.hub import fetch_tokenizer, pinned_revision, weight_files
 from minedraft.checkpoints.sharding import sharding_plan
 from minedraft.checkpoints.vocabulary import check_same_vocabulary, load_tokenizer
 from minedraft.checkpoints.workers import Checkpoint, fetch_for, read_drafter, read_model
@@ -92,7 +92,7 @@ def prepare(deployment: Deployment, report: Callable[[str], None]) -> Deployment
     """Runs `resolve`, checks this machine and downloads the weights. In the result, models are local folders."""
     for settings in filter(None, (deployment.verifier, deployment.drafter)):
         check_exists(Device.parse(settings.device))
-    deployment = _check_gpus(resolve(deployment), report)
+    deployment = _check_gpus(resolve(_pin_revisions(deployment)), report)
     check_memory(read_workers(deployment), machine.available_memory())
 
     def fetched(settings: WorkerSettings) -> WorkerSettings:
@@ -111,6 +111,18 @@ def prepare(deployment: Deployment, report: Callable[[str], None]) -> Deployment
     if drafter and drafter.method != "ngram":
         drafter = fetched(drafter)
     return _link_workers(Deployment(engine, verifier, drafter))
+
+
+def _pin_revisions(deployment: Deployment) -> Deployment:
+    """Asks the hub once for each model's commit. The files that are checked are then the files that are served."""
+
+    def pinned(settings: WorkerSettings) -> WorkerSettings:
+        if settings.method == "ngram":
+            return settings
+        return replace(settings, revision=pinned_revision(settings.model, settings.revision, settings.download_dir))
+
+    verifier = pinned(deployment.verifier)
+    return replace(deployment, verifier=verifier, drafter=deployment.drafter and pinned(deployment.drafter))
 
 
 def read_workers(deployment: Deployment) -> list[tuple[WorkerSettings, Checkpoint]]:
