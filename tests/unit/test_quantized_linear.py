@@ -207,6 +207,16 @@ def test_a_checkpoint_that_changed_is_quantised_again_even_with_its_old_size_and
     assert not torch.equal(cached.quantizer().matrix("layer", [-cached.weight], 4).data, cached.expected)
 
 
+@pytest.mark.parametrize("extra", ["factors", "gains"])
+def test_a_matrix_is_quantised_again_if_its_inputs_are_estimated_in_another_way(cached, extra):
+    cached.start()
+    sizes = torch.ones(cached.weight.shape[1]).index_fill(0, torch.tensor([3]), 100)
+    options = {extra: [sizes[:, None]] if extra == "factors" else sizes}
+    expected = Quantizer(cached.quantizer().library, None).matrix("layer", [cached.weight], 4, **options).data
+    assert not torch.equal(expected, cached.expected)
+    assert torch.equal(cached.quantizer().matrix("layer", [cached.weight], 4, **options).data, expected)
+
+
 def test_a_writer_that_was_killed_leaves_nothing_that_is_read_or_kept(cached, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Path, "replace", lambda *_: exit())

@@ -35,7 +35,8 @@ class Quantizer:
         if self._cache and matrix.outputs * matrix.inputs >= _MIN_CACHED_WEIGHTS:
             # The sample notices a checkpoint that was replaced after it was opened, or is loaded in another way.
             sample = [(part.shape, part.dtype, part[0, :8].tolist(), part[-1, -8:].tolist()) for part in parts]
-            entry = name, repr((name, bits, sample)).encode(), matrix.data.numpy().data
+            description = name, bits, sample, len(factors), gains is not None
+            entry = name, repr(description).encode(), matrix.data.numpy().data
             if not self._cache.read(*entry):
                 matrix.fill(parts, factors, gains)
                 self._cache.write(*entry)
