@@ -7,7 +7,6 @@ with prompts of about 700 tokens and one output token. Decoding is greedy. Start
 
 import argparse
 import asyncio
-import statistics
 import sys
 from collections import defaultdict
 from contextlib import AsyncExitStack
@@ -17,7 +16,7 @@ import aiohttp
 from transformers import AutoTokenizer
 
 from minedraft.bench.load import Sender, minedraft_sender, peer_sender, run_load
-from minedraft.bench.report import table
+from minedraft.bench.report import median_and_range, table
 from minedraft.bench.workload import Case, Prompt, Workload, load_prompts
 from minedraft.settings import DEFAULT_MODEL
 from minedraft_client import AsyncClient
@@ -70,7 +69,7 @@ async def tokens_per_second(server: Server, load: Load, prompts: list[Prompt]) -
 
 
 def summary(rates: list[float]) -> str:
-    return f"{statistics.median(rates):.1f} ({min(rates):.1f}-{max(rates):.1f})" if rates else ""
+    return median_and_range(rates, 1) if rates else ""
 
 
 def main() -> None:

@@ -7,7 +7,6 @@ A start lasts from the command until its "Ready" line. Other arguments go to `se
 import argparse
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from minedraft.bench.report import table
+from minedraft.bench.report import median_and_range, table
 from minedraft.launch.start_monitor import model_processes
 from minedraft.runtime.backends.cpu.quant_cache import FOLDER_VARIABLE
 
@@ -45,10 +44,6 @@ def start(flags: list[str], cache: str) -> Start:
             serve.terminate()
 
 
-def spread(values: list[float], digits: int) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--pairs", type=int, default=5, help="of a first and a second start (default: %(default)s)")
@@ -59,11 +54,15 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             pairs.append((start(flags, cache), start(flags, cache)))
     rows = [
-        [name, spread([each.seconds for each in starts], 1), spread([each.peak_bytes / 1e9 for each in starts], 2)]
+        [
+            name,
+            median_and_range([each.seconds for each in starts], 1),
+            median_and_range([each.peak_bytes / 1e9 for each in starts], 2),
+        ]
         for name, starts in zip(("first", "second"), zip(*pairs, strict=True), strict=True)
     ]
     print(table(["Start", "Seconds", "Verifier's peak, GB"], rows))
-    print(f"Second over first: {spread([second.seconds / first.seconds for first, second in pairs], 2)}")
+    print("Second over first:", median_and_range([second.seconds / first.seconds for first, second in pairs], 2))
 
 
 if __name__ == "__main__":

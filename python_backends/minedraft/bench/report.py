@@ -17,6 +17,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def median_and_range(values: Sequence[float], digits: int) -> str:
+    return f"{np.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+
+
 def describe(results: Results) -> str:
     """Formats the setup, a table of client-side figures, and a table of server-side figures."""
     profile, workload = results.profile, results.workload
