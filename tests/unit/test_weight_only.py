@@ -1,5 +1,6 @@
 """Quantised checkpoints' matrices: their readers, their layout, their shards, and the native kernel."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -90,6 +91,23 @@ def test_the_kernel_matches_the_dequantised_weights_with_the_same_bits_in_any_ba
 def test_the_kernel_rounds_no_weight(method, name):
     layer, exact = load(method, [random_weight(name, 40, 64)])
     assert torch.allclose(layer(torch.eye(64)).T, exact, rtol=3e-7, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flush", [False, True])
+def test_both_decodings_of_fp8_on_avx2_give_the_same_bits_even_if_the_process_flushes_subnormals(monkeypatch, flush):
+    x, stored, layers = randn(23, 328), random_weight("fp8", 67, 328), []
+    for fast in (False, True):
+        monkeypatch.setattr("minedraft.runtime.backends.cpu.build._has_fast_subnormals", lambda fast=fast: fast)
+        layers.append(load(CpuWeightOnlyLinearMethod(Library("avx2", threads=1)), [stored])[0])
+    expected = layers[0](x)
+    torch.set_flush_denormal(flush)
+    try:
+        for layer, rows in itertools.product(layers, (1, 2, 5, 8, 23)):
+            assert torch.equal(layer(x[:rows]), expected[:rows])
+        assert bool(torch.tensor(1e-30) * 1e-10) != flush  # the kernel restored the setting
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

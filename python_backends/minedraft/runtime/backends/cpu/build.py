@@ -99,9 +99,15 @@ def _flags(instruction_set: str) -> list[str]:
         *_FLAGS.split(),
         "-O1" if instruction_set.endswith("emulated") else "-O3",
         f"-DISA_{instruction_set.upper()}",
+        *(["-DFAST_SUBNORMALS"] if instruction_set == "avx2" and _has_fast_subnormals() else []),
         # AMX needs no flag, because its instructions are written in assembly.
         *(f"-m{flag.replace('_', '')}" for flag in INSTRUCTION_SETS[instruction_set] if "amx" not in flag),
     ]
+
+
+def _has_fast_subnormals() -> bool:
+    """On Intel's CPUs, a multiplication by a subnormal number takes over a hundred cycles."""
+    return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
 @contextmanager

@@ -4,6 +4,7 @@
 
 #define PASS_ROWS 96        // the most rows for one read of the weights
 #define MIN_TASK_SLABS 64   // fewer are not worth waking a thread for
+#define MAX_DECODING_TILES 2  // for more tiles than this, a slab is decoded once into a buffer
 #define PREFETCH_BYTES (256 * LANES)  // how far ahead, when one tile reads the codes straight through
 #define SCALE_PREFETCH_GROUPS 16
 
@@ -140,9 +141,6 @@ INLINE void finish_row(const Job *job, long row, long block, const float *totals
     }
 }
 
-// For more tiles than this, a slab is decoded once into a buffer.
-INLINE int max_decoding_tiles(int fp8) { return LANES == 8 && fp8 ? 1 : 2; }
-
 static void compute_block(const void *argument, int task, int thread) {
     const Job *job = argument;
     const BlockedMatrix *matrix = job->matrix;
@@ -153,6 +151,11 @@ static void compute_block(const void *argument, int task, int thread) {
     _Alignas(LINE) float totals[PASS_ROWS * BLOCK_OUTPUTS];
     _Alignas(LINE) vf scales[SLAB_GROUPS][BLOCK_PANELS], shifts[SLAB_GROUPS][BLOCK_PANELS];
     _Alignas(LINE) char decoded[2 * SLAB_INPUTS * BLOCK_OUTPUTS];
+#ifdef FAST_SUBNORMALS
+    // Another library may have made this thread read subnormal numbers as zero.
+    const unsigned control = _mm_getcsr();
+    _mm_setcsr(control & ~_MM_DENORMALS_ZERO_MASK);
+#endif
     memset(totals, 0, rows * BLOCK_OUTPUTS * sizeof(float));
     // The tiles share the prefetching of later codes, so that those arrive evenly during this slab's arithmetic.
     WeightOnlyTile tile = {.matrix = matrix, .scales = (float *)scales, .ahead_step = CEIL_DIV(4 * BLOCK_OUTPUTS, tiles)};
@@ -166,7 +169,7 @@ static void compute_block(const void *argument, int task, int thread) {
         tile.ahead = tile.codes + (tiles > 1 || weight_only_panels(rows, fp8) < BLOCK_PANELS ? 2 * plane_bytes(SLAB_INPUTS, low) : PREFETCH_BYTES);
         for (long i = 0, bytes = plane_bytes(SLAB_INPUTS, high); i < bytes; i += LINE) __builtin_prefetch(tile.high_bits + 2 * bytes + i, 0, 2);
         decode_scales(matrix, block, first, tile.inputs, scales, shifts);
-        if (tiles > max_decoding_tiles(fp8)) {
+        if (tiles > MAX_DECODING_TILES) {
             weight_only_decode(&tile, decoded);
             tile.decoded = decoded;
         }
@@ -182,6 +185,9 @@ static void compute_block(const void *argument, int task, int thread) {
             for (int r = 0; last && r < count; r++) finish_row(job, first_row + row + r, block, tile.totals + r * BLOCK_OUTPUTS);
         }
     }
+#ifdef FAST_SUBNORMALS
+    _mm_setcsr(control);
+#endif
 }
 
 void weight_only_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, float *y, int accumulate) {

@@ -44,7 +44,13 @@ typedef struct {
 } StagedSlab;
 
 // FP8 decodes to bfloat16 times 2^-117, which is never subnormal. Its inputs are scaled up so that no product is either.
+// The build defines FAST_SUBNORMALS where a subnormal factor does not slow a multiplication. FP8 then decodes to bfloat16
+// times 2^-120, in half as many instructions. The products are the same.
+#ifdef FAST_SUBNORMALS
+#define FP8_INPUT_SCALE 0x1p67f
+#else
 #define FP8_INPUT_SCALE 0x1p64f
+#endif
 #define FP8_SUM_SCALE 0x1p53f
 
 // Some rows of one slab of one block of outputs.

@@ -31,13 +31,17 @@ INLINE vb take_bytes(const uint8_t *table, vb indices) {
 #endif
 }
 
-// Turns the low or the high byte of each half from E4M3 into bfloat16 times 2^-117.
+// Turns the low or the high byte of each half from E4M3 into bfloat16, scaled as weight_only.h says.
 INLINE Halves decode_fp8(Halves codes, int high) {
+#ifdef FAST_SUBNORMALS
+    return (Halves)((SignedHalves)(high ? codes : codes << 8) >> 4) & 0x87f0;
+#else
     // Adding 24 to a magnitude adds 3 to its exponent. The table normalises the subnormal ones, and keeps zero.
     static const uint8_t subnormal[16] = {24, 17, 10, 7, 4, 3, 2, 1};
     const vb magnitudes = (vb)codes & 127;
     const Halves normal = (Halves)(magnitudes + 24 - take_bytes(subnormal, magnitudes + 112));
     return ((high ? normal >> 4 : normal << 4) & 0x0ff0) | ((high ? codes : codes << 8) & 0x8000);
+#endif
 }
 
 // Decodes one of a step's 8 pairs of inputs, for LANES outputs. `pair` and `kind` are constants after inlining.
