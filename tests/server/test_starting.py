@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import site
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -95,6 +96,16 @@ def test_an_export_is_served_from_an_awkward_path_and_survives_running_out_of_fi
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         with Client(server.addresses.url("grpc")) as client:
             assert client.generate(PROMPT, **GREEDY).token_ids == tiny_oracle.greedy(PROMPT, 16)
+
+
+def test_the_ports_are_taken_while_the_models_load(tiny_folders):
+    wanted = deployment("--model", tiny_folders[0], "--target-device", "cpu")
+    with Server(find_installation(), wanted, Addresses(), print) as server:
+        addresses = server.addresses
+        for port in (addresses.http, addresses.grpc, addresses.metrics):
+            with socket.socket() as other, pytest.raises(OSError, match="in use"):
+                other.bind((addresses.host, port))
+        server.wait_until_ready()
 
 
 def start(installation, model):

@@ -30,6 +30,18 @@ class Addresses:
                 ports[service] = sockets.enter_context(listen(self.host, port, service)).getsockname()[1]
         return replace(self, host=self.host, **ports)
 
+    def reserve(self) -> contextlib.ExitStack:
+        """Keeps the kernel from giving these ports out as free ones, until the result is closed.
+
+        Triton opens its ports only after the models load. It can still do so, because these sockets do not listen.
+        """
+        with contextlib.ExitStack() as sockets:
+            for service in _SERVICES:
+                holder = sockets.enter_context(socket.socket(_family(self.host)))
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind((self.host, getattr(self, service)))
+            return sockets.pop_all()
+
     def flags(self) -> list[str]:
         """The tritonserver flags that set these addresses."""
         flags = []
@@ -47,7 +59,7 @@ def listen(host: str, port: int, service: str) -> socket.socket:
     """Opens a listening socket. A failure names the flag `--{service}-port`, or `--port` if `service` is empty."""
     flag = f"--{service}-port" if service else "--port"
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=_family(host))
     except (OSError, OverflowError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"Port {port} is in use. Stop what holds it, or choose another with {flag}.") from None
@@ -58,3 +70,7 @@ def local_url(scheme: str, host: str, port: int) -> str:
     """The URL at which a client on this machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -57,6 +57,7 @@ class Server:
     ) -> None:
         self._model_name = source.engine.triton_model_name if isinstance(source, Deployment) else model_name
         self.addresses = addresses.with_free_ports()
+        self._reserved_ports = self.addresses.reserve()
         self.access = access or Access()
         self._report = report
         self._scratch = scratch = Scratch()
@@ -162,6 +163,7 @@ class Server:
         finally:
             self._kill()
             self._log.close()
+            self._reserved_ports.close()
             for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):
                 region.unlink(missing_ok=True)
             if not self._failed:
