@@ -18,6 +18,7 @@ from minedraft.cli.main import main
 from minedraft.errors import StartupError
 from minedraft.launch import preflight, start_monitor
 from minedraft.launch.addresses import Addresses
+from minedraft.launch.http import read_url
 from minedraft.launch.installation import Installation, find_installation
 from minedraft.launch.server import Server, running_server
 from minedraft.launch.supervision import Supervisor
@@ -98,14 +99,15 @@ def test_an_export_is_served_from_an_awkward_path_and_survives_running_out_of_fi
             assert client.generate(PROMPT, **GREEDY).token_ids == tiny_oracle.greedy(PROMPT, 16)
 
 
-def test_the_ports_are_taken_while_the_models_load(tiny_folders):
+def test_a_server_holds_its_ports_while_it_loads_and_then_answers_at_a_host_name(tiny_folders):
     wanted = deployment("--model", tiny_folders[0], "--target-device", "cpu")
-    with Server(find_installation(), wanted, Addresses(), print) as server:
+    with Server(find_installation(), wanted, Addresses("localhost"), print) as server:
         addresses = server.addresses
         for port in (addresses.http, addresses.grpc, addresses.metrics):
             with socket.socket() as other, pytest.raises(OSError, match="in use"):
                 other.bind((addresses.host, port))
         server.wait_until_ready()
+        assert "nv_inference_count" in read_url(f"{addresses.url('metrics')}/metrics")
 
 
 def start(installation, model):

@@ -46,8 +46,12 @@ class Addresses:
         """The tritonserver flags that set these addresses."""
         flags = []
         for service in _SERVICES:
-            # Triton's HTTP servers take an IPv6 address with a prefix, its gRPC server in brackets.
-            host = self.host if ":" not in self.host else f"[{self.host}]" if service == "grpc" else f"ipv6:{self.host}"
+            if ":" in self.host:
+                # Triton's HTTP servers take an IPv6 address with a prefix, its gRPC server in brackets.
+                host = f"[{self.host}]" if service == "grpc" else f"ipv6:{self.host}"
+            else:
+                # Given a name such as localhost, the HTTP servers would listen on 255.255.255.255.
+                host = socket.gethostbyname(self.host)
             flags += [f"--{service}-address={host}", f"--{service}-port={getattr(self, service)}"]
         return flags
 
