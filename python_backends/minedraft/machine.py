@@ -1,6 +1,7 @@
 """Device names, and the CPU cores, memory and files that this process may use."""
 
 import contextlib
+import ctypes
 import hashlib
 import math
 import os
@@ -143,6 +144,15 @@ def is_alive(process: psutil.Process) -> bool:
         return False
     except OSError:  # such as too many open files, which says nothing about that process
         return True
+
+
+def anonymous_file(name: str) -> int:
+    """Opens a new file that exists only in memory (memfd), and returns its descriptor."""
+    # conda's Python is built for an old glibc, and so has no os.memfd_create. 1 is MFD_CLOEXEC.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 1)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def openable_path(path: Path) -> Path:

@@ -7,7 +7,8 @@ import pytest
 
 from minedraft.engine.metrics import definitions as names
 from minedraft.launch.http import Scrape
-from minedraft.serving.compat import Fix, has_fix, server_version
+from minedraft.serving.auth import CallerAuth, new_header
+from minedraft.serving.compat import Fix, being_reloaded, has_fix, marking_reload, server_version
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +56,12 @@ def test_a_metrics_page_is_read_with_its_own_names_and_escaped_labels():
     )
     assert scrape.series["nv_inference_count"] == [({"model": 'a "b", c'}, 3)]
     assert (scrape.get(names.FINISHED), scrape.get(names.FINISHED, "stop"), scrape.get(names.RUNNING)) == (7, 2, 0)
+
+
+def test_the_models_share_files_in_a_python_without_memfd_create(monkeypatch):
+    """conda's Python is one."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert CallerAuth().authenticate(memoryview(new_header() + b"command")) == b"command"
+    with marking_reload("a-model-of-this-test"):
+        assert being_reloaded("a-model-of-this-test")
+    assert not being_reloaded("a-model-of-this-test")

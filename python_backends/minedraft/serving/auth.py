@@ -15,13 +15,15 @@ from pathlib import Path
 
 import psutil
 
+from minedraft.machine import anonymous_file
+
 _KEY_FILE_NAME = "minedraft-key"
 _HEADER = struct.Struct("<II32s")  # pid, file descriptor, key
 
 
 def new_header() -> bytes:
     """Creates a key and returns the header that proves it. The header is valid while this process lives."""
-    key, descriptor = secrets.token_bytes(32), os.memfd_create(_KEY_FILE_NAME)
+    key, descriptor = secrets.token_bytes(32), anonymous_file(_KEY_FILE_NAME)
     os.write(descriptor, key)
     return _HEADER.pack(os.getpid(), descriptor, key)
 

@@ -20,6 +20,8 @@ from typing import Any
 
 import psutil
 
+from minedraft.machine import anonymous_file
+
 # The version check
 
 
@@ -154,7 +156,7 @@ _RELOAD_MARKER = "minedraft-reloading"
 @contextlib.contextmanager
 def marking_reload(model: str) -> Iterator[None]:
     """Makes `being_reloaded` true for `model` in the server's other processes."""
-    descriptor = os.memfd_create(f"{_RELOAD_MARKER}-{model}")
+    descriptor = anonymous_file(f"{_RELOAD_MARKER}-{model}")
     try:
         yield
     finally:
