@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -73,12 +73,16 @@ def _eagle3(options: Options, recorder: Recorder, *flags: str) -> None:
             for name, requests in (("EAGLE-3, one request", 1), ("EAGLE-3, full batch", options.sizes.batch)):
                 with recorder.attempt(name):
                     run = _decode(served, Case("sequential", EAGLE_K, requests), options)
+                    verified = [step for step in run.steps if step.verifier_tokens]
+                    drafted = [step for step in run.steps if step.drafter_tokens]
                     recorder.figures(
                         name,
                         requests=requests,
                         ms_per_round=sum(each.last_token - each.first_token for each in run.timings) / run.rounds * 1e3,
-                        verifier_ms=statistics.median(s.verifier_seconds for s in run.steps if s.verifier_tokens) * 1e3,
-                        drafter_ms=statistics.median(s.drafter_seconds for s in run.steps if s.drafter_tokens) * 1e3,
+                        verifier_ms=_median_ms(step.verifier_seconds for step in verified),
+                        verify_call_ms=_median_ms(step.verify_returned - step.verify_called for step in verified),
+                        drafter_ms=_median_ms(step.drafter_seconds for step in drafted),
+                        draft_call_ms=_median_ms(step.draft_ended - step.draft_started for step in drafted),
                         ms_per_token=_seconds_per_token(run) * 1e3,
                         acceptance=run.first_drafts_accepted / run.rounds,
                         **_memory_used(options),
@@ -92,6 +96,10 @@ def _decode(served: Served, case: Case, options: Options) -> Run:
     served.run(case, prompts, 8)
     runs = [served.run(case, prompts, sizes.output_tokens) for _ in range(sizes.repeats)]
     return min(runs, key=_seconds_per_token)
+
+
+def _median_ms(seconds: Iterable[float]) -> float:
+    return statistics.median(seconds) * 1e3
 
 
 def _seconds_per_token(run: Run) -> float:
