@@ -44,14 +44,15 @@ class Addresses:
 
     def flags(self) -> list[str]:
         """The tritonserver flags that set these addresses."""
+        if ":" in self.host:
+            # Triton's HTTP servers take an IPv6 address with a prefix, its gRPC server in brackets.
+            http_host, grpc_host = f"ipv6:{self.host}", f"[{self.host}]"
+        else:
+            # Given a name such as localhost, the HTTP servers would listen on 255.255.255.255.
+            http_host = grpc_host = socket.gethostbyname(self.host)
         flags = []
         for service in _SERVICES:
-            if ":" in self.host:
-                # Triton's HTTP servers take an IPv6 address with a prefix, its gRPC server in brackets.
-                host = f"[{self.host}]" if service == "grpc" else f"ipv6:{self.host}"
-            else:
-                # Given a name such as localhost, the HTTP servers would listen on 255.255.255.255.
-                host = socket.gethostbyname(self.host)
+            host = grpc_host if service == "grpc" else http_host
             flags += [f"--{service}-address={host}", f"--{service}-port={getattr(self, service)}"]
         return flags
 

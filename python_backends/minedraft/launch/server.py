@@ -57,7 +57,6 @@ class Server:
     ) -> None:
         self._model_name = source.engine.triton_model_name if isinstance(source, Deployment) else model_name
         self.addresses = addresses.with_free_ports()
-        self._reserved_ports = self.addresses.reserve()
         self.access = access or Access()
         self._report = report
         self._scratch = scratch = Scratch()
@@ -84,7 +83,7 @@ class Server:
         # The models import from their working folder first, so it must not be the user's.
         working_folder = scratch.path / "empty"
         working_folder.mkdir()
-        with self.log.open("a") as log:
+        with self.log.open("a") as log, self.addresses.reserve() as reserved:
             # In a session of its own, so that Ctrl-C reaches only this process, which stops the server in order.
             self.process = subprocess.Popen(
                 command,
@@ -95,6 +94,7 @@ class Server:
                 stderr=log,
                 start_new_session=True,
             )
+            self._reserved_ports = reserved.pop_all()
         self._cleanup_process = _start_cleanup_process(self.process.pid, self._region_prefix, scratch.path)
 
     def __enter__(self) -> "Server":
