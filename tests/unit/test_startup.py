@@ -19,7 +19,7 @@ from minedraft.cli.main import main
 from minedraft.errors import StartupError
 from minedraft.launch.installation import check_platform, find_libpython
 from minedraft.launch.placement import choose_devices
-from minedraft.launch.preflight import prepare
+from minedraft.launch.preflight_process import run_preflight
 from minedraft.launch.repository import read_config, template_repository, write_repository
 from minedraft.settings import DEFAULT_DRAFT_MODEL, DEFAULT_MODEL, EngineSettings, WorkerSettings, from_parameters
 from support.servers import deployment
@@ -162,7 +162,7 @@ def test_a_start_asks_the_hub_once_for_a_models_commit(hub, tiny_folders, monkey
     shutil.copytree(tiny_folders[0], folder, dirs_exist_ok=True)
     paths = []
     monkeypatch.setattr(Hub, "log_message", lambda request, *_: paths.append(request.path))
-    assert prepare(deployment("--model", "someone/mirrored"), print).verifier.model == str(folder)
+    assert run_preflight(deployment("--model", "someone/mirrored"), print).verifier.model == str(folder)
     assert [path for path in paths if Hub.HELD not in path] == ["/someone/mirrored/resolve/main/config.json"]
 
 

@@ -4,10 +4,6 @@ import copy
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-import torch
-from torch import nn
-from transformers import AutoModelForCausalLM
-
 from minedraft.checkpoints.architecture import Architecture, refusal
 from minedraft.checkpoints.files import reason_of
 from minedraft.checkpoints.heads import Head
@@ -30,6 +26,9 @@ class Parameter(NamedTuple):
 
 def empty_model(name: str, config: Any) -> Any:
     """Raises `StartupError` if transformers cannot build the model, or cannot give it our attention."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager")
@@ -69,6 +68,7 @@ def head_parameters(name: str, head: Head, target: Architecture) -> list[Paramet
 
 
 def _list_parameters(model: Any) -> Iterator[Parameter]:
+    from torch import nn
     from transformers.pytorch_utils import Conv1D
 
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

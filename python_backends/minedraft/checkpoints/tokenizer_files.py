@@ -1,6 +1,7 @@
 """Loads a checkpoint's tokenizer. If that fails, finds the file that is at fault."""
 
 import contextlib
+import filecmp
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,14 @@ def read_tokenizer(name: str, folder: Path) -> Any:
         raise StartupError(f"'{name}' has no usable tokenizer: it needs a tokenizer.json or a tokenizer.model.")
     _check_chat_templates(folder, tokenizer)
     return tokenizer
+
+
+def same_vocabulary_files(first: Path, second: Path) -> bool:
+    """Whether two folders have identical copies of every file that can give a token its id."""
+    names = {*_VOCABULARY_FILES, *_SETTINGS_FILES} - {"config.json", "chat_template.jinja"}
+    present = [name for name in names if (first / name).exists() or (second / name).exists()]
+    identical, _, _ = filecmp.cmpfiles(first, second, present, shallow=False)
+    return bool(present) and identical == present
 
 
 def _load(folder: Path) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from minedraft.checkpoints.files import read_json
-from minedraft.checkpoints.tokenizer_files import read_tokenizer
+from minedraft.checkpoints.tokenizer_files import read_tokenizer, same_vocabulary_files
 from minedraft.errors import StartupError
 
 # gpt-oss, Gemma 4, GLM and Llama 3 end a turn with one of these when they wait for a tool's result.
@@ -51,8 +51,16 @@ def _turn_end_ids(tokenizer: Any) -> list[int]:
     ]
 
 
-def check_same_vocabulary(target_name: str, target: Any, draft_name: str, draft: Any) -> None:
-    """Raises StartupError if an id means different tokens in the two. Either may have extra ids."""
+def check_same_vocabulary(
+    target_name: str, target: Any, target_folder: Path, draft_name: str, draft_folder: Path
+) -> None:
+    """Raises StartupError if an id means different tokens in two tokenizers. Either may have extra ids.
+
+    `target` is the tokenizer in `target_folder`. The drafter's is loaded only if its files differ.
+    """
+    if same_vocabulary_files(target_folder, draft_folder):
+        return
+    draft = load_tokenizer(draft_name, draft_folder)
     target_tokens, draft_tokens = ({id_: token for token, id_ in each.get_vocab().items()} for each in (target, draft))
     differing = min(
         (id_ for id_ in target_tokens.keys() & draft_tokens.keys() if target_tokens[id_] != draft_tokens[id_]),

@@ -20,7 +20,7 @@ from minedraft.cli.deployment import add_tritonserver_argument
 from minedraft.cli.gateway import add_http_arguments, http_options
 from minedraft.cli.serving_flags import add_model_argument, add_serving_arguments, serving_deployment
 from minedraft.errors import StartupError
-from minedraft.garbage_collection import gc_paused
+from minedraft.imports import gc_paused
 from minedraft.launch.access import Access
 from minedraft.launch.addresses import Addresses, listen, local_url
 from minedraft.launch.server import Server, running_server

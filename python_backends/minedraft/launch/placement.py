@@ -3,6 +3,7 @@
 from minedraft import machine, topology
 from minedraft.errors import StartupError
 from minedraft.machine import Device
+from minedraft.runtime import gpu_driver
 
 # In `auto` mode, the drafter gets cores of its own only if there are this many. With fewer, the verifier needs all of
 # them, and the two models mostly run in turn.
@@ -10,6 +11,8 @@ _MIN_CORES_TO_SPLIT = 8
 
 
 def gpu_count() -> int:
+    if not gpu_driver.has_driver():  # this saves the import, which takes a second
+        return 0
     import torch
 
     return torch.cuda.device_count()

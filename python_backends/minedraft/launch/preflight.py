@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from minedraft import machine
 from minedraft.checkpoints import sizing
-from minedraft.checkpoints.hub import fetch_tokenizer, pinned_revision, weight_files
+from minedraft.checkpoints.hub import fetch_tokenizer, weight_files
 from minedraft.checkpoints.sharding import sharding_plan
-from minedraft.checkpoints.vocabulary import check_same_vocabulary, load_tokenizer
+from minedraft.checkpoints.vocabulary import check_same_vocabulary
 from minedraft.checkpoints.workers import Checkpoint, fetch_for, read_drafter, read_model
 from minedraft.engine.inputs.served_tokenizer import load_served_tokenizer
 from minedraft.errors import StartupError
@@ -44,15 +44,13 @@ def resolve(deployment: Deployment, *, tokenizers: bool = True) -> Deployment:
     engine = with_sampling_defaults(
         engine, deployment.generation_config, deployment.generation_overrides, target.folder
     )
-    tokenizer = load_served_tokenizer(engine, verifier.model, target.folder)[0] if tokenizers else None
+    served = load_served_tokenizer(engine, verifier.model, target.folder) if tokenizers else None
     if drafter and drafter.method != "ngram":
         draft_checkpoint = read_drafter(drafter, verifier, weights=False)
         check_mode(engine.mode, draft_checkpoint.method)
         drafter = replace(drafter, method=draft_checkpoint.method)
-        if draft_checkpoint.head is None and tokenizers:
-            check_same_vocabulary(
-                verifier.model, tokenizer, drafter.model, load_tokenizer(drafter.model, draft_checkpoint.folder)
-            )
+        if draft_checkpoint.head is None and served:
+            check_same_vocabulary(verifier.model, *served, drafter.model, draft_checkpoint.folder)
         elif draft_checkpoint.head and draft_checkpoint.head.block and not deployment.k_given:
             engine = replace(engine, num_speculative_tokens=draft_checkpoint.head.max_drafts)
     limits = {
@@ -92,7 +90,7 @@ def prepare(deployment: Deployment, report: Callable[[str], None]) -> Deployment
     """Runs `resolve`, checks this machine and downloads the weights. In the result, models are local folders."""
     for settings in filter(None, (deployment.verifier, deployment.drafter)):
         check_exists(Device.parse(settings.device))
-    deployment = _check_gpus(resolve(_pin_revisions(deployment)), report)
+    deployment = _check_gpus(resolve(deployment), report)
     check_memory(read_workers(deployment), machine.available_memory())
 
     def fetched(settings: WorkerSettings) -> WorkerSettings:
@@ -111,18 +109,6 @@ def prepare(deployment: Deployment, report: Callable[[str], None]) -> Deployment
     if drafter and drafter.method != "ngram":
         drafter = fetched(drafter)
     return _link_workers(Deployment(engine, verifier, drafter))
-
-
-def _pin_revisions(deployment: Deployment) -> Deployment:
-    """Asks the hub once for each model's commit. The files that are checked are then the files that are served."""
-
-    def pinned(settings: WorkerSettings) -> WorkerSettings:
-        if settings.method == "ngram":
-            return settings
-        return replace(settings, revision=pinned_revision(settings.model, settings.revision, settings.download_dir))
-
-    verifier = pinned(deployment.verifier)
-    return replace(deployment, verifier=verifier, drafter=deployment.drafter and pinned(deployment.drafter))
 
 
 def read_workers(deployment: Deployment) -> list[tuple[WorkerSettings, Checkpoint]]:

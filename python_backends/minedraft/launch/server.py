@@ -14,13 +14,13 @@ from typing import Any
 import psutil
 
 from minedraft.errors import MineDraftError, StartupError
-from minedraft.garbage_collection import gc_paused
 from minedraft.launch.access import Access
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.environment import server_environment
 from minedraft.launch.http import read_url
 from minedraft.launch.installation import Installation, find_installation
 from minedraft.launch.log import LogReader
+from minedraft.launch.preflight_process import run_preflight
 from minedraft.launch.repository import server_flags, write_repository
 from minedraft.launch.scratch import Scratch
 from minedraft.launch.start_monitor import StartMonitor, model_processes
@@ -121,7 +121,7 @@ class Server:
             with contextlib.suppress(OSError, MineDraftError):
                 self.ask("health/ready", timeout=2)
                 break
-            time.sleep(0.1)
+            time.sleep(0.02)
         try:
             self.ask(f"models/{self.model()}/generate", {"stream": False, "minedraft_health": True})
         except (OSError, MineDraftError) as error:
@@ -189,19 +189,18 @@ def running_server(
     """Checks the deployment, starts a server for it, and yields the server once it is ready."""
     installation = find_installation(tritonserver)
     addresses.with_free_ports()
-    with gc_paused():
-        from minedraft.launch import preflight  # imports transformers, so the quick checks come first
-
-        deployment = preflight.prepare(deployment, report)
+    deployment = run_preflight(deployment, report)
     report("starting tritonserver")
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(Server(installation, deployment, addresses, report, access=access))
         try:
             server.wait_until_ready()
         except GpuRefusedError as error:  # torch found the GPU, so this server was built for no CUDA or for another
+            from minedraft.launch.preflight import with_host_transport  # imports transformers
+
             stack.close()
             report(f"{error}. Starting it again with KIND_MODEL instances and --transport host.")
-            on_host = preflight.with_host_transport(deployment)
+            on_host = with_host_transport(deployment)
             server = Server(installation, on_host, addresses, report, access=access, gpu_instances=False)
             stack.enter_context(server).wait_until_ready()
         yield server

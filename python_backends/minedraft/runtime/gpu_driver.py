@@ -9,6 +9,7 @@ from pathlib import Path
 from minedraft.errors import StartupError
 
 _MPS_ENABLED = 133  # CU_DEVICE_ATTRIBUTE_MPS_ENABLED, from CUDA 12.3
+_AMD_DEVICES = ("/dev/kfd", "/dev/dxg")  # on Linux, and on WSL 2
 _FIRST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 
 
@@ -17,6 +18,11 @@ def is_rocm() -> bool:
     import torch
 
     return torch.version.hip is not None
+
+
+def has_driver() -> bool:
+    """Whether this process can reach NVIDIA's or AMD's driver. Without one, torch finds no GPU."""
+    return bool(_load("libcuda.so.1")) or any(map(os.path.exists, _AMD_DEVICES))
 
 
 def driver_library() -> Path | None:

@@ -16,12 +16,13 @@ from minedraft.engine.control import apply_control
 from minedraft.engine.inputs import limits
 from minedraft.engine.metrics import definitions as names
 from minedraft.errors import InvalidRequestError, MineDraftError, UnavailableError, WorkerError
+from minedraft.imports import block_torch_import
 from minedraft.serving.auth import new_header
 from minedraft.serving.frontend.inputs import RequestInputs
 from minedraft.serving.frontend.metrics import MetricsPublisher
 from minedraft.serving.frontend.outputs import text_response
 from minedraft.serving.frontend.sender import ResponseSender, ResponseStream
-from minedraft.serving.startup import block_torch_import, parameters_of, starting
+from minedraft.serving.startup import parameters_of, starting
 from minedraft.settings import OWNER_KEY_VARIABLE, EngineSettings, from_parameters
 
 if TYPE_CHECKING:

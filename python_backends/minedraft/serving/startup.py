@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 import triton_python_backend_utils as pb_utils
 
 from minedraft.errors import FAILURE_MARK, PROGRESS_MARK, MineDraftError
-from minedraft.garbage_collection import gc_paused
+from minedraft.imports import gc_paused
 
 
 class _TritonLogHandler(logging.Handler):
@@ -36,12 +36,6 @@ def parameters_of(args: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value["string_value"] for name, value in json.loads(args["model_config"]).get("parameters", {}).items()
     }
-
-
-def block_torch_import() -> None:
-    """Stops transformers from importing torch, which costs seconds and 200 MB, where only its tokenizers are used."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

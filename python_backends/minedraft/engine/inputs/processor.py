@@ -35,14 +35,14 @@ class InputProcessor:
         self._settings = settings = settings or EngineSettings()
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
         folder = Path(verifier.folder)
-        self.tokenizer, tokenizer_folder = load_served_tokenizer(settings, verifier.name, folder)
+        self.tokenizer, self.tokenizer_folder = load_served_tokenizer(settings, verifier.name, folder)
         # A tokenizer.json may carry truncation and padding settings from training.
         self.tokenizer.backend_tokenizer.no_truncation()
         self.tokenizer.backend_tokenizer.no_padding()
         eos_ids = read_eos_ids(folder, self.tokenizer)
         sizes = verifier.vocab_size, verifier.max_model_len
         self.model = ServedModel(Vocabulary(self.tokenizer), *sizes, eos_ids, share_prefixes, verifier.adapters)
-        self.grammars = GrammarCompiler(str(tokenizer_folder), verifier.vocab_size)
+        self.grammars = GrammarCompiler(str(self.tokenizer_folder), verifier.vocab_size)
 
     def parameters(self, raw: Mapping[str, Any]) -> SamplingParameters:
         """Parses a request's parameters, and applies the server's defaults and its cap on `max_tokens`."""

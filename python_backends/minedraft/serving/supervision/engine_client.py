@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from minedraft.checkpoints.vocabulary import check_same_vocabulary, load_tokenizer
+from minedraft.checkpoints.vocabulary import check_same_vocabulary
 from minedraft.engine.core import Engine
 from minedraft.engine.inputs.processor import InputProcessor
 from minedraft.engine.loop import EngineLoop
@@ -39,8 +39,8 @@ class EngineClient:
             target, draft = engine.verifier_info, engine.drafter_info
             self.input_processor = InputProcessor(target, settings.enable_prefix_caching, settings)
             if draft and draft.method == "draft_model":
-                draft_tokenizer = load_tokenizer(draft.name, Path(draft.folder))
-                check_same_vocabulary(target.name, self.input_processor.tokenizer, draft.name, draft_tokenizer)
+                served = self.input_processor.tokenizer, self.input_processor.tokenizer_folder
+                check_same_vocabulary(target.name, *served, draft.name, Path(draft.folder))
             on_failure.pop_all()
         self.loop = EngineLoop(engine)
         self._healthy_until = 0.0
