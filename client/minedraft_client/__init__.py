@@ -1,6 +1,7 @@
 """A client for MineDraft servers, over gRPC or HTTP. See docs/client.md."""
 
-from minedraft_client._async import AsyncClient, AsyncStream
+from typing import TYPE_CHECKING
+
 from minedraft_client._errors import (
     AuthenticationError,
     ClientError,
@@ -19,6 +20,19 @@ from minedraft_client._types import (
     Tokenization,
     TokenLogprob,
 )
+
+if TYPE_CHECKING:
+    from minedraft_client._async import AsyncClient, AsyncStream
+else:
+
+    def __getattr__(name: str) -> type:
+        """Imports the asyncio client at its first use, because aiohttp is slow to import."""
+        if name not in ("AsyncClient", "AsyncStream"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from minedraft_client import _async
+
+        return getattr(_async, name)
+
 
 __all__ = [
     "AsyncClient",
