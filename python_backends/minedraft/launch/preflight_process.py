@@ -64,12 +64,12 @@ def _start_child() -> Iterator[Connection]:
 
 def _ask(child: Connection, deployment: Deployment, report: Callable[[str], None]) -> Deployment | None:
     """Returns the prepared deployment, or None if the child ended without one."""
-    prepared: Deployment
     try:
         child.send(deployment)
-        prepared, messages = child.recv()
+        answer: tuple[Deployment, list[str]] = child.recv()
     except (EOFError, ConnectionError):
         return None
+    prepared, messages = answer
     for message in messages:
         report(message)
     return prepared
