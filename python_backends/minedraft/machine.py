@@ -117,6 +117,15 @@ def pin_to_cores(cores: tuple[int, ...]) -> None:
             os.sched_setaffinity(thread.id, cores)
 
 
+def run_queue_seconds() -> float:
+    """Returns how long this process's threads have waited for a core, or 0 if the kernel does not count that."""
+    nanoseconds = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            nanoseconds += int(path.read_text().split()[1])
+    return nanoseconds / 1e9
+
+
 def available_memory(root: Path = CGROUP_ROOT) -> int:
     """Bytes that can still be allocated, within a container's limit."""
     free_bytes = [psutil.virtual_memory().available]

@@ -5,14 +5,19 @@ on shared cores, and SmolLM2-360M with a core for each worker. The machine was b
 worker: the learner's arguments, then [passes, reads, pairs, seconds, overlap] for each call.
 """
 
+import hashlib
 import json
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
+from types import SimpleNamespace
 
 import pytest
 
+from minedraft import machine
+from minedraft.runtime import model_runner
 from minedraft.runtime.model_runner import time_passes
 from minedraft.scheduling.planner.costs import CostLearner, CostProfile, Work, overlapped
 from minedraft.scheduling.planner.forecast import Forecast
@@ -161,3 +166,30 @@ def test_warm_up_times_passes_until_they_predict_a_large_one(curve, largest):
 
 def test_warm_up_ends_early_if_passes_are_very_slow():
     assert warm_up([(1, 2.0), (1024, 3.0)])[-1][0] == 12
+
+
+@pytest.mark.parametrize("free_cores", [2, 1, 0.5])
+def test_warm_up_leaves_out_the_time_spent_waiting_for_cores(monkeypatch, free_cores):
+    """Two threads run each pass. Reading the weights always takes 5 ms, and a token takes 2 ms of one core."""
+    clocks = {"elapsed": 0.0, "ran": 0.0, "waited": 0.0}
+
+    def run(tokens):
+        seconds = max(0.005, tokens * 0.002 / free_cores)
+        clocks["elapsed"] += seconds
+        clocks["ran"] += seconds * free_cores
+        clocks["waited"] += seconds * (2 - free_cores)
+
+    fake_time = SimpleNamespace(perf_counter=lambda: clocks["elapsed"], process_time=lambda: clocks["ran"])
+    monkeypatch.setattr(model_runner, "time", fake_time)
+    monkeypatch.setattr(machine, "run_queue_seconds", lambda: clocks["waited"])
+    expected = {tokens: max(0.005, tokens * 0.001) for tokens in (1, 4, 6, 12, 16, 32, 64)}
+    assert dict(time_passes(run, 4096)) == pytest.approx(expected)
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="this kernel keeps no scheduler statistics")
+def test_more_busy_threads_than_cores_wait_in_the_run_queue():
+    data, before = bytes(20_000_000), machine.run_queue_seconds()
+    threads = 2 * len(machine.allowed_cores())
+    with ThreadPoolExecutor(threads) as pool:  # hashing releases the GIL
+        list(pool.map(hashlib.sha256, [data] * 2 * threads))
+        assert machine.run_queue_seconds() > before

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from minedraft import machine
 from minedraft.protocol import WARM_UP_TOKENS, WorkerInfo
 from minedraft.runtime.attention_metadata import AttentionMetadata, SequenceSpan
 from minedraft.runtime.backends.base import Backend
@@ -143,11 +144,22 @@ def time_passes(
             break
         seconds: list[float] = []
         while len(seconds) < 2 or (len(seconds) < 5 and sum(seconds) < 0.1):
-            start = time.perf_counter()
-            run(count)
-            seconds.append(across_ranks(time.perf_counter() - start))
+            elapsed, running_fraction = _time_pass(run, count)
+            # The other worker may be loading on the same cores. That slows arithmetic in proportion, but hardly
+            # slows the reading of the weights, which is all of the first pass's time.
+            memory_seconds = min(elapsed, timings[0][1]) if timings else elapsed
+            seconds.append(across_ranks(max(elapsed * running_fraction, memory_seconds)))
         timings.append((count, min(seconds)))
     return tuple(timings)
+
+
+def _time_pass(run: Callable[[int], None], num_tokens: int) -> tuple[float, float]:
+    """Returns a pass's seconds, and the fraction of their runnable time for which this process's threads had a core."""
+    waited, ran, start = machine.run_queue_seconds(), time.process_time(), time.perf_counter()
+    run(num_tokens)
+    elapsed, ran = time.perf_counter() - start, time.process_time() - ran
+    waited = machine.run_queue_seconds() - waited  # negative if a thread has ended
+    return elapsed, ran / (ran + waited) if waited > 0 else 1.0
 
 
 def _can_extrapolate(previous: tuple[int, float], last: tuple[int, float]) -> bool:
