@@ -76,6 +76,18 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(library, bits):
         assert torch.equal(layer(x[:count]), alone[:count]), count
 
 
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("bits", ERRORS)
+def test_a_large_layer_has_the_same_bits_with_any_threads(name, avx2, bits):
+    # A block spans several of AMX's slabs, and ends in a short group. With 16 threads its rows are divided too.
+    weight, bias, x = randn(200, 2350), randn(200, seed=1), randn(75, 2350, seed=2)
+    expected = method(avx2, bits).load([source_layer(weight, bias)])(x)
+    for threads in (1, 3, 16):
+        layer = method(Library(name, threads=threads), bits).load([source_layer(weight, bias)])
+        for count in (7, 32, 49, 75):
+            assert torch.equal(layer(x[:count]), expected[:count]), (threads, count)
+
+
 def test_the_largest_products_do_not_saturate(library):
     # A row with one nonzero value is rotated to the largest level everywhere.
     layer = method(library).load([source_layer(torch.eye(256)[:64])])

@@ -76,11 +76,11 @@ static void stage_task(const void *argument, int task, int thread) {
     for (int i = first; i < MIN(first + job->stage_groups, job->rows * groups); i++) stage_group(job, i / groups, i % groups);
 }
 
-void stage_quantized_inputs(ThreadPool *pool, QuantJob *job) {
+void stage_quantized_inputs(QuantJob *job) {
     const long count = (long)job->rows * group_count(job->matrix);
     const long staged_bytes = (count + 16) * STAGED_ROW_BYTES;  // AMX reads rows 16 at a time
-    job->staged = get_scratch(pool, LINEAR_SCRATCH, staged_bytes + count * sizeof(InputGroup));
+    job->staged = get_scratch(job->pool, LINEAR_SCRATCH, staged_bytes + count * sizeof(InputGroup));
     job->groups = (InputGroup *)(job->staged + staged_bytes);
-    job->stage_groups = MAX(MIN_TASK_GROUPS, CEIL_DIV(count, 4 * thread_count(pool)));
-    parallel_for(pool, CEIL_DIV(count, job->stage_groups), stage_task, job);
+    job->stage_groups = MAX(MIN_TASK_GROUPS, CEIL_DIV(count, 4 * thread_count(job->pool)));
+    parallel_for(job->pool, CEIL_DIV(count, job->stage_groups), stage_task, job);
 }

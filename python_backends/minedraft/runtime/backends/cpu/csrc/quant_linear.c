@@ -8,6 +8,18 @@
 #define BLOCK_PANELS (QUANT_OUTPUTS / LANES)  // vectors of outputs
 #define PREFETCH_BYTES (256 * LANES)  // how far ahead, when one tile reads the weights straight through
 
+// The work of some rows on one group of one block.
+typedef struct {
+    const char *scales, *steps;
+    char *unpacked;  // where to save the decoded weights in the 8-bit layout, or NULL
+    const char *staged;
+    const InputGroup *groups;
+    float *sums;  // [rows][QUANT_OUTPUTS]
+    int inputs;
+    const char *ahead;  // what to prefetch
+    long ahead_stride;
+} QuantTile;
+
 // How many vectors of outputs fit in registers in a tile of `rows` rows.
 INLINE int tile_panels(int rows) { return LANES == 16 || rows == 1 ? BLOCK_PANELS : 2; }
 
@@ -131,27 +143,11 @@ TILE_KERNEL(8)
 typedef void TileKernel(const QuantTile *tile, int rows);
 static TileKernel *const tile_kernels[] = {[4] = tile_4, [5] = tile_5, [6] = tile_6, [8] = tile_8};
 
-// Adds the bias to one row's sums for a block, and stores them.
-INLINE void finish_row(const QuantJob *job, long row, long block, const float *sums) {
-    const float *bias = job->linear->bias;
-    for (int i = 0; i < QUANT_OUTPUTS; i += LANES) {
-        const long column = block * QUANT_OUTPUTS + i, count = job->matrix->outputs - column;
-        if (count <= 0) break;
-        float *y = job->y + row * job->linear->outputs + column;
-        vf sum = load(sums + i);
-        if (bias) sum += load_some(bias + column, count, 0);
-        if (job->accumulate) sum += load_some(y, count, 0);
-        store_some(y, count, sum);
-    }
-}
-
-static void compute_block(const void *argument, int task, int thread) {
+static void compute_block(const void *argument, int task_index, int thread) {
     const QuantJob *job = argument;
     const QuantizedMatrix *matrix = job->matrix;
-    const int block = task / job->row_parts, part = task % job->row_parts, bits = matrix->bits, groups = group_count(matrix);
-    const int first_row = part * job->rows / job->row_parts, rows = (part + 1) * job->rows / job->row_parts - first_row;
-    // Integer sums are exact, so the choice of AMX changes no bits. Its tiles would be mostly empty for a few rows.
-    const int amx = HAS_AMX && rows > TILE_ROWS, tiles = CEIL_DIV(rows, amx ? AMX_ROWS : TILE_ROWS);
+    const QuantTask task = task_at(job, task_index);
+    const int rows = task.rows, bits = matrix->bits, groups = group_count(matrix), tiles = CEIL_DIV(rows, TILE_ROWS);
     const int short_rows = rows / tiles, long_tiles = rows % tiles;
     _Alignas(64) float sums[QUANT_BLOCK_ROWS * QUANT_OUTPUTS];
     _Alignas(64) char unpacked[QUANT_GROUP * QUANT_OUTPUTS];
@@ -161,28 +157,21 @@ static void compute_block(const void *argument, int task, int thread) {
     const long distance = tiles == 1 && tile_panels(rows) == BLOCK_PANELS ? PREFETCH_BYTES : group_bytes(QUANT_GROUP, bits);
     const long stride = CEIL_DIV(bits * PLANE_BYTES, bits + 8 * (tiles - 1));
     for (int group = 0; group < groups; group++) {
-        const char *address = group_address(matrix, block, group);
+        const char *address = group_address(matrix, task.block, group);
         QuantTile tile = {.scales = address, .steps = address + SCALE_BYTES, .inputs = group_inputs(matrix, group), .ahead_stride = stride};
         tile.ahead = tile.steps + distance;
-        tile.unpacked = bits < 8 && (tiles > 1 || amx) ? unpacked : NULL;
+        tile.unpacked = bits < 8 && tiles > 1 ? unpacked : NULL;
         for (int i = 0; i < SCALE_BYTES; i += 64) __builtin_prefetch(address + distance + i, 0, 2);
 
         for (int i = 0, row = 0, tile_bits = bits; i < tiles; i++) {
             const int count = short_rows + (i < long_tiles), last = group == groups - 1;
-            const long index = group * job->rows + first_row + row;
+            const long index = group * job->rows + task.first_row + row;
             tile.staged = job->staged + index * STAGED_ROW_BYTES;
             tile.groups = job->groups + index;
             tile.sums = sums + row * QUANT_OUTPUTS;
-            for (int r = 0; last && r < count; r++) {
-                const float *y = job->y + (long)(first_row + row + r) * job->linear->outputs + block * QUANT_OUTPUTS;
-                for (int j = 0; j < QUANT_OUTPUTS; j += 16) __builtin_prefetch(y + j, 1);
-            }
-#if HAS_AMX
-            if (amx) quantized_amx_tile(&tile, count, tile_bits);
-            else
-#endif
-                tile_kernels[tile_bits](&tile, count);
-            for (int r = 0; last && r < count; r++) finish_row(job, first_row + row + r, block, tile.sums + r * QUANT_OUTPUTS);
+            if (last) prefetch_outputs(job, task.first_row + row, count, task.block);
+            tile_kernels[tile_bits](&tile, count);
+            for (int r = 0; last && r < count; r++) finish_row(job, task.first_row + row + r, task.block, tile.sums + r * QUANT_OUTPUTS);
             row += count;
             tile.ahead += tile.inputs / STEP_INPUTS * tile_bits * stride;
             if (tile.unpacked) tile.steps = tile.unpacked;
@@ -199,7 +188,7 @@ static void fill_absent_outputs(const void *argument, int row, int thread) {
 }
 
 EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, float *y, int accumulate) {
-    QuantJob job = {.linear = linear, .matrix = (const QuantizedMatrix *)linear->weight, .accumulate = accumulate};
+    QuantJob job = {.pool = pool, .linear = linear, .matrix = (const QuantizedMatrix *)linear->weight, .accumulate = accumulate};
     const int blocks = CEIL_DIV(job.matrix->outputs, QUANT_OUTPUTS);
     for (long i = 0, passes = CEIL_DIV(rows, QUANT_BLOCK_ROWS); i < passes; i++) {
         const long first = i * rows / passes;
@@ -208,8 +197,13 @@ EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const fl
         job.y = y + first * linear->outputs;
         // With many threads, a narrow layer has too few blocks, so its rows are divided too.
         job.row_parts = MAX(1, MIN(CEIL_DIV(2 * thread_count(pool), blocks), job.rows / AMX_ROWS));
-        stage_quantized_inputs(pool, &job);
-        parallel_for(pool, blocks * job.row_parts, compute_block, &job);
+        stage_quantized_inputs(&job);
+        Task *compute = compute_block;
+#if HAS_AMX
+        // Integer sums are exact, so the choice of AMX changes no bits. Its tiles would be mostly empty for a few rows.
+        if (job.rows > TILE_ROWS) compute = compute_blocks_on_amx;
+#endif
+        parallel_for(pool, blocks * job.row_parts, compute, &job);
         if (job.matrix->outputs < linear->outputs) parallel_for(pool, job.rows, fill_absent_outputs, &job);
     }
 }

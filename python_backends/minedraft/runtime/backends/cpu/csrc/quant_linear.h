@@ -22,6 +22,7 @@ typedef struct {
 } InputGroup;
 
 typedef struct {
+    ThreadPool *pool;
     const Linear *linear;
     const QuantizedMatrix *matrix;
     const float *x;
@@ -33,25 +34,45 @@ typedef struct {
     InputGroup *groups;  // [groups][rows]
 } QuantJob;
 
-// The work of some rows on one group of one block.
+// One task: a block of outputs, for some of the job's rows.
 typedef struct {
-    const char *scales, *steps;
-    char *unpacked;  // where to save the decoded weights in the 8-bit layout, or NULL
-    const char *staged;
-    const InputGroup *groups;
-    float *sums;  // [rows][QUANT_OUTPUTS]
-    int inputs;
-    const char *ahead;  // what to prefetch
-    long ahead_stride;
-} QuantTile;
+    int block, first_row, rows;
+} QuantTask;
+
+INLINE QuantTask task_at(const QuantJob *job, int task) {
+    const int part = task % job->row_parts, first_row = part * job->rows / job->row_parts;
+    return (QuantTask){task / job->row_parts, first_row, (part + 1) * job->rows / job->row_parts - first_row};
+}
 
 // Rotates and quantises the job's inputs, and sets `staged` and `groups`.
-void stage_quantized_inputs(ThreadPool *pool, QuantJob *job);
+void stage_quantized_inputs(QuantJob *job);
 
 // Adds a group's exact integer sums to the running sums. Every kernel does so in this way, so all give the same bits.
 INLINE void add_group(float *sums, vi exact, vf weight_scales, float input_scale) {
     *(vf *)sums = fmadd(__builtin_convertvector(exact, vf), weight_scales * input_scale, load(sums));
 }
 
-// Computes up to AMX_ROWS rows. Weights of fewer than 8 bits are first decoded to `unpacked`.
-void quantized_amx_tile(const QuantTile *tile, int rows, int bits);
+// Prefetches the outputs that finish_row is about to write.
+INLINE void prefetch_outputs(const QuantJob *job, long first_row, int rows, long block) {
+    for (int r = 0; r < rows; r++) {
+        const float *y = job->y + (first_row + r) * job->linear->outputs + block * QUANT_OUTPUTS;
+        for (int i = 0; i < QUANT_OUTPUTS; i += LINE / sizeof(float)) __builtin_prefetch(y + i, 1);
+    }
+}
+
+// Adds the bias to one row's sums for a block, and stores them.
+INLINE void finish_row(const QuantJob *job, long row, long block, const float *sums) {
+    const float *bias = job->linear->bias;
+    for (int i = 0; i < QUANT_OUTPUTS; i += LANES) {
+        const long column = block * QUANT_OUTPUTS + i, count = job->matrix->outputs - column;
+        if (count <= 0) break;
+        float *y = job->y + row * job->linear->outputs + column;
+        vf sum = load(sums + i);
+        if (bias) sum += load_some(bias + column, count, 0);
+        if (job->accumulate) sum += load_some(y, count, 0);
+        store_some(y, count, sum);
+    }
+}
+
+// Runs a task of a QuantJob on AMX, and the tasks that it claims.
+void compute_blocks_on_amx(const void *job, int task, int thread);
