@@ -1,5 +1,6 @@
 """The minedraft command, as a user runs it."""
 
+import asyncio
 import json
 import re
 import shlex
@@ -10,9 +11,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import aiohttp
 import psutil
 import pytest
 
+from minedraft.bench.load import peer_sender
+from minedraft.bench.workload import Prompt, Workload
+from minedraft.errors import MineDraftError
 from minedraft.launch.http import read_url
 from minedraft.launch.installation import find_installation
 from minedraft_client import Client, InvalidRequestError
@@ -134,6 +139,8 @@ class Peer(BaseHTTPRequestHandler):
             {"choices": [{"delta": {"content": "x"}}]},
             {"choices": [], "usage": {"completion_tokens": body["max_tokens"]}},
         ]
+        if body.get("prompt") == "fail":
+            events[-1] = {"error": {"message": "The engine died.", "code": 500}}
         self.answer("".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n")
 
     def answer(self, text):
@@ -144,6 +151,20 @@ class Peer(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def test_an_error_in_a_peers_stream_is_reported():
+    async def request(url):
+        async with aiohttp.ClientSession() as session:
+            send = await peer_sender(session, url, Workload("", 4, 0.0, None, 1, 128, 0))
+            return [tokens async for tokens in send(Prompt("fail", 1), 0)]
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Peer) as peer:
+        peer.bodies = []
+        threading.Thread(target=peer.serve_forever, daemon=True).start()
+        with pytest.raises(MineDraftError, match="The engine died"):
+            asyncio.run(request(f"http://127.0.0.1:{peer.server_port}"))
+        peer.shutdown()
 
 
 @pytest.mark.slow

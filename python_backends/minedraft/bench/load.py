@@ -100,6 +100,8 @@ async def peer_sender(session: aiohttp.ClientSession, url: str, workload: Worklo
                     )
                 async for line in response.content:
                     event = json.loads(line[5:]) if line.startswith(b"data:") and b"[DONE]" not in line[:14] else {}
+                    if error := event.get("error"):  # the status was sent before the request failed
+                        raise MineDraftError(f"The peer at {url} failed: {json.dumps(error)[:300]}")
                     num_tokens = (event.get("usage") or {}).get("completion_tokens", num_tokens)
                     texts = (
                         each.get("text") or each.get("delta", {}).get("content") for each in event.get("choices", ())
