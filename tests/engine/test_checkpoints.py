@@ -2,16 +2,19 @@
 
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import AutoConfig, LlamaForCausalLM
 
 from minedraft.checkpoints.tensors import StoredTensors
 from minedraft.errors import StartupError
 from minedraft.runtime.models.generic import GenericForward
+from minedraft.runtime.weights import read_weights
 from support import models
 from support.engines import Harness, load_worker
 from support.oracle import Oracle
@@ -234,3 +237,11 @@ def test_a_bad_index_is_named(folder, index, cause):
 def test_generation_settings_that_are_not_used_cannot_stop_a_start(folder, tiny_oracle):
     change_json(folder / "generation_config.json", max_new_tokens=-1, cache_implementation="none")
     assert serve(folder) == tiny_oracle.greedy(PROMPT, 16)
+
+
+def test_weights_load_without_threads_whose_heaps_would_stay_resident(folder, monkeypatch):
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread.name) or start(thread))
+    monkeypatch.delenv("HF_DEACTIVATE_ASYNC_LOAD", raising=False)
+    read_weights("model", LlamaForCausalLM, str(folder), config=AutoConfig.from_pretrained(folder))
+    assert not [name for name in started if name.startswith("ThreadPoolExecutor")]
