@@ -36,7 +36,8 @@ typedef struct {
 
 INLINE Group group_at(const QuantJob *job, int task, int index) {
     if (task < 0) return (Group){0};
-    return (Group){group_address(job->matrix, task_at(job, task).block, index), group_inputs(job->matrix, index), job->matrix->bits};
+    const int block = task_at(task, job->rows, job->row_parts).block;
+    return (Group){group_address(job->matrix, block, index), group_inputs(job->matrix, index), job->matrix->bits};
 }
 
 INLINE Prefetcher prefetcher_of(const QuantJob *job, Slab slab) {
@@ -69,7 +70,7 @@ typedef struct {
 
 // The rows of Buffers.exact that are still to be scaled. `row` and `end` count from the task's first row.
 typedef struct {
-    QuantTask task;
+    BlockTask task;
     int group, column, row, end;
     vf scales[2];
 } Unscaled;
@@ -84,7 +85,7 @@ INLINE void scale_rows(const QuantJob *job, Buffers *buffers, Unscaled *left, in
         if (left->group == 0) memset(sums, 0, HALF_OUTPUTS * sizeof(float));
         UNROLL for (int i = 0; i < 2; i++)
             add_group(sums + i * LANES, buffers->exact[left->row % PAIR_ROWS][i] + input.start, left->scales[i], input.scale);
-        if (last) finish_row(job, left->task.first_row + left->row, left->task.block, buffers->sums[left->row]);
+        if (last) finish_row(&job->out, left->task.first_row + left->row, left->task.block, buffers->sums[left->row]);
     }
 }
 
@@ -130,7 +131,7 @@ void compute_blocks_on_amx(const void *argument, int first_task, int thread) {
     Unscaled unscaled = {0};
     while (slab.task >= 0) {
         const Slab later = next_slab(job, next, thread);
-        const QuantTask task = task_at(job, slab.task);
+        const BlockTask task = task_at(slab.task, job->rows, job->row_parts);
         const int inputs = MIN(slab.end * QUANT_GROUP, padded_inputs(job->matrix)) - slab.first * QUANT_GROUP;
         Prefetcher ahead = prefetcher_of(job, later);
         const int lines = CEIL_DIV(ahead.bytes / LINE, 2 * CEIL_DIV(task.rows, PAIR_ROWS) * (inputs / AMX_ROW_BYTES));
@@ -139,7 +140,7 @@ void compute_blocks_on_amx(const void *argument, int first_task, int thread) {
             for (int row = 0; row < task.rows; row += PAIR_ROWS) {
                 const int end = MIN(row + PAIR_ROWS, task.rows);
                 const char *x = job->staged + ((long)index * job->rows + task.first_row + row) * STAGED_ROW_BYTES;
-                if (index == group_count(job->matrix) - 1) prefetch_outputs(job, task.first_row + row, end - row, task.block);
+                if (index == group_count(job->matrix) - 1) prefetch_block_outputs(&job->out, task.first_row + row, end - row, task.block);
                 for (int column = 0; column < QUANT_OUTPUTS; column += HALF_OUTPUTS) {
                     multiply_half(job, &buffers, group, column, x, end - row > AMX_ROWS, &unscaled, &ahead, lines,
                                   end == task.rows ? following : (Group){0});

@@ -146,7 +146,7 @@ static TileKernel *const tile_kernels[] = {[4] = tile_4, [5] = tile_5, [6] = til
 static void compute_block(const void *argument, int task_index, int thread) {
     const QuantJob *job = argument;
     const QuantizedMatrix *matrix = job->matrix;
-    const QuantTask task = task_at(job, task_index);
+    const BlockTask task = task_at(task_index, job->rows, job->row_parts);
     const int rows = task.rows, bits = matrix->bits, groups = group_count(matrix), tiles = CEIL_DIV(rows, TILE_ROWS);
     const int short_rows = rows / tiles, long_tiles = rows % tiles;
     _Alignas(64) float sums[QUANT_BLOCK_ROWS * QUANT_OUTPUTS];
@@ -169,9 +169,9 @@ static void compute_block(const void *argument, int task_index, int thread) {
             tile.staged = job->staged + index * STAGED_ROW_BYTES;
             tile.groups = job->groups + index;
             tile.sums = sums + row * QUANT_OUTPUTS;
-            if (last) prefetch_outputs(job, task.first_row + row, count, task.block);
+            if (last) prefetch_block_outputs(&job->out, task.first_row + row, count, task.block);
             tile_kernels[tile_bits](&tile, count);
-            for (int r = 0; last && r < count; r++) finish_row(job, task.first_row + row + r, task.block, tile.sums + r * QUANT_OUTPUTS);
+            for (int r = 0; last && r < count; r++) finish_row(&job->out, task.first_row + row + r, task.block, tile.sums + r * QUANT_OUTPUTS);
             row += count;
             tile.ahead += tile.inputs / STEP_INPUTS * tile_bits * stride;
             if (tile.unpacked) tile.steps = tile.unpacked;
@@ -183,18 +183,18 @@ static void compute_block(const void *argument, int task_index, int thread) {
 // A matrix may have fewer outputs than its layer, as a drafter's smaller vocabulary does. The others are -infinity.
 static void fill_absent_outputs(const void *argument, int row, int thread) {
     const QuantJob *job = argument;
-    const long outputs = job->linear->outputs;
-    for (long i = job->matrix->outputs; i < outputs; i += LANES) store_some(job->y + row * outputs + i, outputs - i, splat(-__builtin_inff()));
+    const long outputs = job->out.stride;
+    for (long i = job->matrix->outputs; i < outputs; i += LANES) store_some(job->out.y + row * outputs + i, outputs - i, splat(-__builtin_inff()));
 }
 
 EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, float *y, int accumulate) {
-    QuantJob job = {.pool = pool, .linear = linear, .matrix = (const QuantizedMatrix *)linear->weight, .accumulate = accumulate};
+    QuantJob job = {.pool = pool, .matrix = (const QuantizedMatrix *)linear->weight};
     const int blocks = CEIL_DIV(job.matrix->outputs, QUANT_OUTPUTS);
     for (long i = 0, passes = CEIL_DIV(rows, QUANT_BLOCK_ROWS); i < passes; i++) {
         const long first = i * rows / passes;
         job.rows = (i + 1) * rows / passes - first;
         job.x = x + first * linear->inputs;
-        job.y = y + first * linear->outputs;
+        job.out = (Outputs){y + first * linear->outputs, linear->bias, linear->outputs, job.matrix->outputs, accumulate};
         // With many threads, a narrow layer has too few blocks, so its rows are divided too.
         job.row_parts = MAX(1, MIN(CEIL_DIV(2 * thread_count(pool), blocks), job.rows / AMX_ROWS));
         stage_quantized_inputs(&job);

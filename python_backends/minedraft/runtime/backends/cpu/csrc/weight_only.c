@@ -11,9 +11,9 @@
 typedef struct {
     const Linear *linear;
     const BlockedMatrix *matrix;
-    const float *x, *bias;  // `bias` and `y` start at this matrix's first output
-    float *y;
-    int rows, row_parts, slabs, accumulate;
+    const float *x;
+    Outputs out;
+    int rows, row_parts, slabs;
     int task_slabs;      // how many a staging task does
     StagedSlab *staged;  // [slabs][rows]
 } Job;
@@ -128,24 +128,11 @@ static void decode_scales(const BlockedMatrix *matrix, long block, int first, in
     }
 }
 
-// Adds the bias to one row's totals for a block, and stores them.
-INLINE void finish_row(const Job *job, long row, long block, const float *totals) {
-    for (int i = 0; i < BLOCK_OUTPUTS; i += LANES) {
-        const long column = block * BLOCK_OUTPUTS + i, count = job->matrix->outputs - column;
-        if (count <= 0) break;
-        float *y = job->y + row * job->linear->outputs + column;
-        vf total = load(totals + i);
-        if (job->bias) total += load_some(job->bias + column, count, 0);
-        if (job->accumulate) total += load_some(y, count, 0);
-        store_some(y, count, total);
-    }
-}
-
-static void compute_block(const void *argument, int task, int thread) {
+static void compute_block(const void *argument, int task_index, int thread) {
     const Job *job = argument;
     const BlockedMatrix *matrix = job->matrix;
-    const int block = task / job->row_parts, part = task % job->row_parts, low = low_bits(matrix->kind), high = high_bits(matrix->kind);
-    const int first_row = part * job->rows / job->row_parts, rows = (part + 1) * job->rows / job->row_parts - first_row;
+    const BlockTask task = task_at(task_index, job->rows, job->row_parts);
+    const int block = task.block, first_row = task.first_row, rows = task.rows, low = low_bits(matrix->kind), high = high_bits(matrix->kind);
     const int fp8 = matrix->kind == CODES_FP8, tiles = CEIL_DIV(rows, weight_only_rows(fp8)), short_rows = rows / tiles, long_tiles = rows % tiles;
     const long inputs = ROUND_UP(matrix->inputs, PADDED_INPUTS), ahead_share = plane_bytes(SLAB_INPUTS, low) / tiles;
     _Alignas(LINE) float totals[PASS_ROWS * BLOCK_OUTPUTS];
@@ -177,12 +164,9 @@ static void compute_block(const void *argument, int task, int thread) {
             count = short_rows + (i < long_tiles);
             tile.x = job->staged + (long)slab * job->rows + first_row + row;
             tile.totals = totals + row * BLOCK_OUTPUTS;
-            for (int r = 0; last && r < count; r++) {
-                const float *y = job->y + (long)(first_row + row + r) * job->linear->outputs + block * BLOCK_OUTPUTS;
-                for (int j = 0; j < BLOCK_OUTPUTS; j += LINE / 4) __builtin_prefetch(y + j, 1);
-            }
+            if (last) prefetch_block_outputs(&job->out, first_row + row, count, block);
             weight_only_tile(&tile, count);
-            for (int r = 0; last && r < count; r++) finish_row(job, first_row + row + r, block, tile.totals + r * BLOCK_OUTPUTS);
+            for (int r = 0; last && r < count; r++) finish_row(&job->out, first_row + row + r, block, tile.totals + r * BLOCK_OUTPUTS);
         }
     }
 #ifdef FAST_SUBNORMALS
@@ -194,14 +178,15 @@ void weight_only_linear(ThreadPool *pool, const Linear *linear, const float *x, 
     const int threads = thread_count(pool), passes = CEIL_DIV(rows, PASS_ROWS);
     long column = 0;
     for (const BlockedMatrix *matrix = (const BlockedMatrix *)linear->weight; matrix; column += matrix->outputs, matrix = matrix->next) {
-        Job job = {.linear = linear, .matrix = matrix, .bias = linear->bias ? linear->bias + column : NULL, .accumulate = accumulate};
+        Job job = {.linear = linear, .matrix = matrix};
+        const float *bias = linear->bias ? linear->bias + column : NULL;
         const int blocks = CEIL_DIV(matrix->outputs, BLOCK_OUTPUTS);
         job.slabs = CEIL_DIV(matrix->inputs, SLAB_INPUTS);
         for (long pass = 0; pass < passes; pass++) {
             const long first = pass * rows / passes;
             job.rows = (pass + 1) * rows / passes - first;
             job.x = x + first * linear->inputs;
-            job.y = y + first * linear->outputs + column;
+            job.out = (Outputs){y + first * linear->outputs + column, bias, linear->outputs, matrix->outputs, accumulate};
             job.staged = get_scratch(pool, LINEAR_SCRATCH, job.rows * job.slabs * sizeof(StagedSlab));
             job.task_slabs = MAX(MIN_TASK_SLABS, CEIL_DIV(job.rows * job.slabs, 4 * threads));
             parallel_for(pool, CEIL_DIV(job.rows * job.slabs, job.task_slabs), stage_task, &job);

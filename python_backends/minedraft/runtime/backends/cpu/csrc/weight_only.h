@@ -4,11 +4,10 @@
 // inputs rounded to int16, so those sums are exact. FP8 takes inputs as bfloat16 weights do.
 #pragma once
 
-#include "kernels.h"
+#include "output_blocks.h"
 
 enum { WEIGHT_ONLY = QUANTIZED + 1 };  // the dtype of a Linear whose `weight` points to its first BlockedMatrix
 
-#define BLOCK_OUTPUTS 64
 #define SLAB_INPUTS 128  // all rows use this many inputs before the next. A row's inputs share a scale within a slab.
 #define STEP_INPUTS 16   // also the smallest group
 #define SLAB_GROUPS (SLAB_INPUTS / STEP_INPUTS)
