@@ -153,49 +153,50 @@ class Peer(BaseHTTPRequestHandler):
         pass
 
 
-def test_an_error_in_a_peers_stream_is_reported():
+@pytest.fixture
+def peer():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Peer) as server:
+        server.bodies = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_an_error_in_a_peers_stream_is_reported(peer):
     async def request(url):
         async with aiohttp.ClientSession() as session:
             send = await peer_sender(session, url, Workload("", 4, 0.0, None, 1, 128, 0))
             return [tokens async for tokens in send(Prompt("fail", 1), 0)]
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Peer) as peer:
-        peer.bodies = []
-        threading.Thread(target=peer.serve_forever, daemon=True).start()
-        with pytest.raises(MineDraftError, match="The engine died"):
-            asyncio.run(request(f"http://127.0.0.1:{peer.server_port}"))
-        peer.shutdown()
+    with pytest.raises(MineDraftError, match="The engine died"):
+        asyncio.run(request(f"http://127.0.0.1:{peer.server_port}"))
 
 
 @pytest.mark.slow
-def test_bench_measures_every_case_and_plan_reads_its_results(tiny_folders, tmp_path):
+def test_bench_measures_every_case_and_plan_reads_its_results(tiny_folders, tmp_path, peer):
     files = {
         name: tmp_path / f"{name}.{suffix}"
         for name, suffix in (("json", "json"), ("trace", "json"), ("chart", "png"), ("timeline", "png"))
     }
-    with ThreadingHTTPServer(("127.0.0.1", 0), Peer) as peer:
-        peer.bodies = []
-        threading.Thread(target=peer.serve_forever, daemon=True).start()
-        result = minedraft(
-            *(
-                "bench",
-                "--model",
-                tiny_folders[0],
-                "--draft-model",
-                tiny_folders[1],
-                "--modes",
-                "plain,sequential,parallel",
-                "-k",
-                2,
-            ),
-            *("--concurrency", 4, "--request-rate", 200, "--num-prompts", 6, "--output-tokens", 20, "--repeats", 2),
-            *(
-                "--peer",
-                f"other=http://127.0.0.1:{peer.server_port}/v1",
-                *(f"--{name}={path}" for name, path in files.items()),
-            ),
-        )
-        peer.shutdown()
+    result = minedraft(
+        *(
+            "bench",
+            "--model",
+            tiny_folders[0],
+            "--draft-model",
+            tiny_folders[1],
+            "--modes",
+            "plain,sequential,parallel",
+            "-k",
+            2,
+        ),
+        *("--concurrency", 4, "--request-rate", 200, "--num-prompts", 6, "--output-tokens", 20, "--repeats", 2),
+        *(
+            "--peer",
+            f"other=http://127.0.0.1:{peer.server_port}/v1",
+            *(f"--{name}={path}" for name, path in files.items()),
+        ),
+    )
     assert result.returncode == 0, result.stderr
     assert all(
         heading in result.stdout
