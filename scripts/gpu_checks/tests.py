@@ -47,7 +47,7 @@ def engine(options: Options, recorder: Recorder) -> None:
 def server(options: Options, recorder: Recorder) -> None:
     if options.tritonserver:
         os.environ["TRITONSERVER"] = options.tritonserver
-    _run(SERVER, recorder, cores_each=3)
+    _run(SERVER, recorder, cores_each=3, distribution="loadgroup")  # tests that share a server stay together
 
 
 def ranks(options: Options, recorder: Recorder) -> None:
@@ -67,6 +67,8 @@ class _Outcomes:
         self.counts = Counter(passed=0, failed=0, skipped=0)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if report.failed and report.nodeid in self._recorder.result.errors:
+            return  # its worker ended after the failure, and the first report has the cause
         if report.failed:
             self._recorder.error(report.nodeid, report.longreprtext)
         if report.when == "call" or not report.passed:
@@ -76,9 +78,10 @@ class _Outcomes:
     pytest_collectreport = pytest_runtest_logreport
 
 
-def _run(arguments: list[str], recorder: Recorder, cores_each: int) -> None:
+def _run(arguments: list[str], recorder: Recorder, cores_each: int, distribution: str = "load") -> None:
+    """With `loadgroup`, pytest runs a test that ended its worker again, until no restart is left."""
     outcomes, processes = _Outcomes(recorder), len(allowed_cores()) // cores_each
-    parallel = ["-n", str(processes), "--dist", "loadgroup", "--max-worker-restart", "50"] if processes > 1 else []
+    parallel = ["-n", str(processes), "--dist", distribution, "--max-worker-restart", "50"] if processes > 1 else []
     flags = ["-q", "-rs", "--tb=short", "--all", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
     status = pytest.main([*flags, *parallel, "-p", __name__, *arguments], [outcomes])
     if not outcomes.counts["failed"] and (status or not outcomes.counts["passed"]):
