@@ -9,7 +9,7 @@ import torch
 from minedraft.checkpoints.architecture import KVCacheSpec
 from minedraft.runtime import loader
 from minedraft.runtime.attention_metadata import AttentionMetadata, SequenceSpan
-from minedraft.runtime.backends.cuda import attention, linear
+from minedraft.runtime.backends.cuda import attention, linear, linear_tma
 from minedraft.runtime.backends.cuda.backend import triton_backend
 from support import models
 from support.attention import Case
@@ -102,10 +102,26 @@ def test_every_tile_and_both_ways_of_splitting_give_the_same_product(kernel_devi
             assert_same_bits(linear.linear(x, weight, None, arrivals)[::39], expected, f"tiles of {tile}")
 
 
+def test_every_tile_of_the_tma_kernel_gives_the_other_kernels_product(kernel_device, monkeypatch):
+    torch.manual_seed(0)
+    dtype = torch.float16 if kernel_device == "cpu" else torch.bfloat16
+    x, weight, bias = (torch.randn(shape).to(kernel_device, dtype) for shape in ((70, 328), (72, 328), (72,)))
+    if not linear_tma.supports(linear.current_gpu(), weight):
+        pytest.skip("the TMA kernel is for Hopper")
+    monkeypatch.setattr(linear, "_empty_output", lambda x, _: x.new_empty(len(x), 72, dtype=torch.float32))
+    with monkeypatch.context() as patch:
+        patch.setattr(linear_tma, "supports", lambda *_: False)
+        expected = linear.linear(x, weight, bias, None)
+    for tile in linear_tma._TILES:
+        smaller = tile._replace(stages=2)  # float32 outputs take the shared memory of the other stages
+        monkeypatch.setattr(linear_tma, "_plan", lambda *_, tile=smaller: (tile, 1))
+        assert_same_bits(linear.linear(x, weight, bias, None), expected, f"{tile}")
+
+
 @pytest.mark.gpu
 def test_splits_in_parallel_give_the_same_product_every_time():
     """A race between the programs of a tile would show only now and then."""
-    x, weight = (torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda:0") for rows in (48, 1024))
+    x, weight = (torch.randn(rows, 8192, dtype=torch.bfloat16, device="cuda:0") for rows in (48, 960))
     arrivals = linear.new_arrivals(x.device)
     for turn in range(500):
         rolled = x.roll(turn, 1)  # so that partial sums left from the turn before are wrong
@@ -116,7 +132,7 @@ def test_splits_in_parallel_give_the_same_product_every_time():
 def test_attention_gives_the_same_bits_split_or_whole_and_in_either_tile(kernel_device, dtype, window, monkeypatch):
     dtype = torch.float16 if kernel_device == "cpu" else dtype  # float32 has one tile
     unit, backend = shorten_chunks(monkeypatch, kernel_device, 64), triton_backend()
-    edge = 18 * unit  # between two chunks of two units
+    edge = 34 * unit  # between two chunks of two units
     case = Case.of([edge + 4], [20], KVCacheSpec(1, 16 if kernel_device == "cpu" else 128, window * unit), group=4)
     cache = case.cache(backend, dtype, kernel_device)
     case.store_first_pass(cache)

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from minedraft.runtime.backends.cuda import attention, kv_write, linear, rowwise, toolchain
+from minedraft.runtime.backends.cuda import attention, kv_write, linear, linear_tma, rowwise, toolchain
 from support.compiling import GPUS, assert_kernels_compile
 
 pytestmark = pytest.mark.slow
@@ -28,9 +28,9 @@ def attend(tokens, group, head_dim, softcap=0.0, bounded=False):
 
 
 def launch_forward():
-    """Qwen3-8B's shapes in decode and prefill, Gemma's widest heads, and DeepSeek's latent."""
-    for tokens in (1, 32, 64, 4096):
-        for outputs, inputs in ((4096, 12288), (24576, 4096)):
+    """Qwen3-8B's shapes and a narrow weight in decode and prefill, Gemma's widest heads, and DeepSeek's latent."""
+    for tokens in (1, 32, 64, 256, 4096):
+        for outputs, inputs in ((4096, 12288), (24576, 4096), (512, 2048)):
             linear.linear(empty(tokens, inputs), empty(outputs, inputs), None, linear.new_arrivals("cpu"))
     attend(6, group=8, head_dim=512, softcap=30.0, bounded=True)
     attend(4096, group=4, head_dim=128)
@@ -48,12 +48,13 @@ def launch_forward():
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_kernel_compiles_for_a_gpu_and_each_tile_sums_in_the_same_order(gpu):
-    variants = assert_kernels_compile(launch_forward, attention, kv_write, linear, rowwise, toolchain, gpus=[gpu])
-    products = [each for each in variants if each["kernel"] == "linear_kernel"]
+    modules = attention, kv_write, linear, rowwise, toolchain, *[linear_tma] * (gpu == "sm_90")
+    variants = assert_kernels_compile(launch_forward, *modules, gpus=[gpu])
+    products = [each for each in variants if each["kernel"] in ("linear_kernel", "linear_tma_kernel")]
     attentions = [
         each for each in variants if each["kernel"] == "attend_kernel" and each["constants"]["HEAD_DIM"] == "128"
     ]
-    assert len({(each["constants"]["TILE_OUTPUTS"], each["constants"]["TILE_TOKENS"]) for each in products}) >= 3
+    assert len({each["shared"] for each in products}) >= 3  # each tile takes another amount
     for group in (products, attentions):
         # The n of wgmma's shape is only how many columns it computes at once.
         names = {re.sub(r"m64n\d+k", "m64k", name) for each in group for name in each["matrix_instructions"]}

@@ -47,7 +47,7 @@ def test_each_context_is_split_by_its_own_length(kernel_device, window, scratch_
     monkeypatch.setattr(attention.merge_kernel, "run", record)
     monkeypatch.setattr(attention, "_MAX_SCRATCH_BYTES", scratch_bytes)
     unit = shorten_chunks(monkeypatch, kernel_device, 32)
-    case = Case.of([9, 18 * unit + 5, unit + 2], [2, 1, 4], KVCacheSpec(1, 16, window * unit), group=3)
+    case = Case.of([9, 34 * unit + 5, unit + 2], [2, 1, 4], KVCacheSpec(1, 16, window * unit), group=3)
     case.compare(triton_backend(), torch.float32, 2e-5, kernel_device, prefill=False)
     assert merged[0] == [False] * 2 + [True] + [scratch_bytes > 16_000] * 4
 
@@ -69,7 +69,11 @@ def test_a_value_that_is_not_finite_reaches_only_the_tokens_that_see_it(kernel_d
 
 
 @pytest.mark.parametrize(
-    ("tokens", "outputs", "inputs"), [(0, 8, 8), (1, 1, 1), (3, 259, 100), (150, 70, 64), (5, 70, 2048), (257, 9, 2048)]
+    ("tokens", "outputs", "inputs"),
+    [
+        *((0, 8, 8), (1, 1, 1), (3, 259, 100), (150, 70, 64), (5, 70, 2048), (257, 9, 2048)),
+        *((3, 8520, 24), (150, 72, 264)),  # for the TMA kernel; the first has more tiles than programs
+    ],
 )
 def test_the_matrix_product_equals_torch(kernel_device, kernel_dtype, tokens, outputs, inputs):
     place = {"dtype": kernel_dtype, "device": kernel_device}

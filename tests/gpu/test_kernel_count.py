@@ -55,7 +55,8 @@ def kernels_of(monkeypatch):
         ):
             work()
         operators = [event.name.removeprefix("aten::") for event in profile.events() if event.name.startswith("aten::")]
-        return launched + [name for name in operators if name not in NO_KERNEL]
+        kernels = [name.replace("linear_tma_", "linear_") for name in launched]  # either one is a matrix product
+        return kernels + [name for name in operators if name not in NO_KERNEL]
 
     return record
 

@@ -144,7 +144,10 @@ def attend_kernel(
         for column in range(first_column, tl.minimum(chunk_start(chunk + step), high), COLUMNS):
             in_block = (columns if COLUMNS % BLOCK_SIZE == 0 else column + columns) % BLOCK_SIZE
             kv_blocks = blocks if ROPE_DIM else blocks * KV_HEADS + kv_head
-            slots = (kv_blocks * BLOCK_SIZE + in_block).to(tl.int64) * (HEAD_DIM + ROPE_DIM)
+            if ROPE_DIM:  # in the form below, Triton 3.6 takes every row to be as well aligned as a block's first
+                slots = blocks.to(tl.int64) * (BLOCK_SIZE * (HEAD_DIM + ROPE_DIM)) + in_block * (HEAD_DIM + ROPE_DIM)
+            else:
+                slots = (kv_blocks * BLOCK_SIZE + in_block).to(tl.int64) * HEAD_DIM
             kv_mask = (blocks >= 0)[:, None] & (dims < HEAD_DIM)
             blocks = _load_blocks(tables, table_start, column + COLUMNS + columns, low, high, BLOCK_SIZE)
             key = tl.load(keys + slots[:, None] + dims, kv_mask, 0.0)
@@ -267,8 +270,7 @@ def attend(
     group, sequences, table_positions = heads // kv_heads, len(query_start_loc) - 1, tables.shape[1] * block_size
     tuning = _tune(gpu, group, dims, values.element_size(), tokens > PREFILL_TOKENS)
     max_tiles, chunks = min(tokens, sequences + tokens // (tuning.rows // group)), count_chunks(table_positions)
-    # Splitting aims at two waves of programs for one or two sequences, and four for more.
-    wanted = triton.cdiv(gpu.multiprocessors * (4 if sequences <= 2 else 8), kv_heads)
+    wanted = triton.cdiv(4 * gpu.multiprocessors, kv_heads)  # splitting aims at two waves of programs
     scratch_tokens = min(tokens, _MAX_SCRATCH_BYTES // (heads * chunks * (head_dim + 2) * 4)) if chunks > 1 else 0
 
     out = queries.new_empty((tokens, heads * head_dim))

@@ -3,6 +3,7 @@
 The inputs are cut into equal splits. Each split is summed from zero by one chain of matrix instructions, in the order
 of its inputs, and the splits are then added in order. A tile's size decides only which program computes an output.
 The weight is the left operand, so that Hopper uses the same instruction, wgmma, for one token as for thousands.
+There linear_tma.py computes most 16-bit products instead. The weight alone decides which kernel does.
 """
 
 import functools
@@ -15,6 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from minedraft.runtime.backends.cuda import linear_tma
+from minedraft.runtime.backends.cuda.linear_tma import tile_origin
 from minedraft.runtime.backends.cuda.properties import Gpu, current_gpu
 from minedraft.runtime.backends.linear import DenseLinearMethod
 
@@ -24,6 +27,7 @@ _AMD_TILES = ((32, 16), (32, 32), (64, 64), (128, 128))
 _TILE_INPUT_BYTES = 128
 _MIN_SPLIT_LENGTH = 1024  # a shorter split saves less time than adding the splits takes
 _MAX_SPLIT_PROGRAMS = 160  # for one token
+_MIN_TMA_OUTPUTS = 1024  # with this many, linear_tma.py is as fast without splits
 _MAX_PARALLEL_TOKENS = 256  # more tokens fill the GPU even if one program computes all the splits of a tile
 _MAX_PARALLEL_TILES = _MAX_SPLIT_PROGRAMS // 2 * _MAX_PARALLEL_TOKENS // 16
 
@@ -61,12 +65,9 @@ def compute_tile(
 
     `sum_split` is `sum_dense`, or its like for another format of `weight`.
     """
-    # Consecutive programs cover 8 tiles of tokens for each tile of outputs, so that both stay in the L2 cache.
-    tile, group_tiles = tl.program_id(0), 8 * tl.cdiv(num_outputs, TILE_OUTPUTS)
-    first, index = tile // group_tiles * 8, tile % group_tiles
-    group_size = tl.minimum(tl.cdiv(num_tokens, TILE_TOKENS) - first, 8)
-    tokens = (first + index % group_size) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
-    outputs = index // group_size * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    tile = tl.program_id(0)
+    first_token, first_output = tile_origin(tile, num_tokens, num_outputs, TILE_TOKENS, TILE_OUTPUTS)
+    tokens, outputs = first_token + tl.arange(0, TILE_TOKENS), first_output + tl.arange(0, TILE_OUTPUTS)
     token_mask, output_mask = tokens < num_tokens, outputs < num_outputs
     rows = tl.minimum(outputs, num_outputs - 1)
     x_rows = x + tokens.to(tl.int64) * num_inputs
@@ -174,13 +175,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, arrivals: Tensor | No
     out, (outputs, inputs) = _empty_output(x, weight), weight.shape
     if not (tokens := x.numel() // inputs):
         return out
+    gpu, weight = current_gpu(), weight.contiguous()
+    if linear_tma.supports(gpu, weight) and (outputs >= _MIN_TMA_OUTPUTS or _count_splits(gpu, outputs, inputs) == 1):
+        linear_tma.launch(gpu, x.reshape(tokens, inputs), weight, bias, out.view(tokens, outputs))
+        return out
     tile, num_tiles, splits, parallel, options = _plan(
-        current_gpu(), tokens, outputs, inputs, x.element_size(), arrivals is not None
+        gpu, tokens, outputs, inputs, x.element_size(), arrivals is not None
     )
     partials = x.new_empty((num_tiles, splits, *tile), dtype=torch.float32) if parallel else None
     tile_inputs = _TILE_INPUT_BYTES // x.element_size()
     linear_kernel[num_tiles, splits if parallel else 1](
-        *(x.contiguous(), weight.contiguous(), bias, out, partials, arrivals if parallel else None),
+        *(x.contiguous(), weight, bias, out, partials, arrivals if parallel else None),
         *(tokens, outputs, inputs, *tile, tile_inputs, splits, inputs % tile_inputs > 0),
         **options,
     )
