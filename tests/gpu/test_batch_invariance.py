@@ -132,7 +132,7 @@ def test_splits_in_parallel_give_the_same_product_every_time():
 def test_attention_gives_the_same_bits_split_or_whole_and_in_either_tile(kernel_device, dtype, window, monkeypatch):
     dtype = torch.float16 if kernel_device == "cpu" else dtype  # float32 has one tile
     unit, backend = shorten_chunks(monkeypatch, kernel_device, 64), triton_backend()
-    edge = 34 * unit  # between two chunks of two units
+    edge = 18 * unit  # between two chunks of two units
     case = Case.of([edge + 4], [20], KVCacheSpec(1, 16 if kernel_device == "cpu" else 128, window * unit), group=4)
     cache = case.cache(backend, dtype, kernel_device)
     case.store_first_pass(cache)

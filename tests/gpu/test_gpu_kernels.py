@@ -47,7 +47,7 @@ def test_each_context_is_split_by_its_own_length(kernel_device, window, scratch_
     monkeypatch.setattr(attention.merge_kernel, "run", record)
     monkeypatch.setattr(attention, "_MAX_SCRATCH_BYTES", scratch_bytes)
     unit = shorten_chunks(monkeypatch, kernel_device, 32)
-    case = Case.of([9, 34 * unit + 5, unit + 2], [2, 1, 4], KVCacheSpec(1, 16, window * unit), group=3)
+    case = Case.of([9, 18 * unit + 5, unit + 2], [2, 1, 4], KVCacheSpec(1, 16, window * unit), group=3)
     case.compare(triton_backend(), torch.float32, 2e-5, kernel_device, prefill=False)
     assert merged[0] == [False] * 2 + [True] + [scratch_bytes > 16_000] * 4
 

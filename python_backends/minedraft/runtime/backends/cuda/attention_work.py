@@ -1,7 +1,7 @@
 """How attention is divided: a context into chunks, and a pass between the programs of `attend_kernel`.
 
-Chunks lie at fixed positions, and are counted in units of UNIT positions. The first 32 are one unit long. After that
-their length doubles every 16 chunks, so 32,768 positions have 64 chunks and 131,072 have 96.
+Chunks lie at fixed positions, and are counted in units of UNIT positions. The first 16 are one unit long. After that
+their length doubles every 8 chunks, so 32,768 positions have 40 chunks and 131,072 have 56.
 """
 
 import triton
@@ -13,23 +13,23 @@ MAX_SPLIT_TOKENS = tl.constexpr(64)  # a sequence with more tokens in the pass h
 
 def count_chunks(positions: int) -> int:
     last_unit = (positions - 1) // UNIT.value
-    doublings = max(0, last_unit.bit_length() - 5)
-    return int(16 * doublings + (last_unit >> doublings) + 1)
+    doublings = max(0, last_unit.bit_length() - 4)
+    return int(8 * doublings + (last_unit >> doublings) + 1)
 
 
 @triton.jit
 def chunk_of(unit):
     doublings = 0
-    for bit in tl.static_range(5, 16):  # up to 16,777,216 positions
+    for bit in tl.static_range(4, 16):  # up to 16,777,216 positions
         doublings += (unit >= (1 << bit)).to(tl.int32)
-    return 16 * doublings + (unit >> doublings)
+    return 8 * doublings + (unit >> doublings)
 
 
 @triton.jit
 def chunk_start(chunk):
     """The chunk's first position."""
-    doublings = tl.maximum(chunk // 16 - 1, 0)
-    return ((chunk - 16 * doublings) << doublings) * UNIT
+    doublings = tl.maximum(chunk // 8 - 1, 0)
+    return ((chunk - 8 * doublings) << doublings) * UNIT
 
 
 @triton.jit
