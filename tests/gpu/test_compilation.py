@@ -30,7 +30,7 @@ def attend(tokens, group, head_dim, softcap=0.0, bounded=False):
 def launch_forward():
     """Qwen3-8B's shapes and a narrow weight in decode and prefill, Gemma's widest heads, and DeepSeek's latent."""
     for tokens in (1, 32, 64, 256, 4096):
-        for outputs, inputs in ((4096, 12288), (24576, 4096), (512, 2048)):
+        for outputs, inputs in ((4096, 12288), (24576, 4096), (512, 4096)):
             linear.linear(empty(tokens, inputs), empty(outputs, inputs), None, linear.new_arrivals("cpu"))
     attend(6, group=8, head_dim=512, softcap=30.0, bounded=True)
     attend(4096, group=4, head_dim=128)

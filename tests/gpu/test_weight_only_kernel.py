@@ -1,6 +1,7 @@
 """The GPU kernel for the weights of quantised checkpoints: its values, its order of sums, and that it compiles."""
 
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from torch.nn import functional
 
 from minedraft.runtime import loader
 from minedraft.runtime.attention_metadata import SequenceSpan
-from minedraft.runtime.backends.cuda import linear, weight_only
+from minedraft.runtime.backends.cuda import dequantize, weight_only
 from minedraft.runtime.backends.cuda.backend import triton_backend
 from minedraft.runtime.backends.cuda.experts import SeparateGroups, TritonExperts
+from minedraft.runtime.backends.cuda.properties import current_gpu
 from minedraft.runtime.backends.cuda.routing import sort_by_expert
 from minedraft.runtime.backends.cuda.weight_only import TritonWeightOnlyLinearMethod
 from minedraft.runtime.backends.weight_only import StoredLinear
@@ -42,6 +44,16 @@ def test_the_kernel_decodes_every_weight_exactly(kernel_device, name):
     assert torch.equal(layer(torch.eye(264, device=kernel_device)[columns]).T, exact[:, columns])
 
 
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_long_tiles_and_scratch_memory_round_every_weight_alike(kernel_device, dtype, name):
+    layer, exact = load(METHOD, [random_weight(name, 68, 384)], dtype=dtype, device=kernel_device)
+    columns, scratch = torch.arange(3, 384, 25), torch.empty_like(exact, dtype=dtype)
+    picks = torch.eye(384, dtype=dtype, device=kernel_device)[columns]
+    assert torch.equal(layer(picks).T, exact[:, columns].to(dtype))
+    dequantize.dequantize_into(scratch, dequantize.Weight.of(*dequantize.operands(layer.matrices[0]), 68))
+    assert torch.equal(scratch, exact.to(dtype))
+
+
 def test_a_layer_may_mix_formats_and_orders_of_inputs(kernel_device, dtype):
     weights = [random_weight("int4", 24, 192, act_order=True), random_weight("int6", 70, 192)]
     x, bias = randn(5, 192).to(kernel_device, dtype), randn(94).to(dtype)
@@ -50,19 +62,22 @@ def test_a_layer_may_mix_formats_and_orders_of_inputs(kernel_device, dtype):
     torch.testing.assert_close(layer(x), expected.to(dtype), atol=1e-3, rtol=2 * torch.finfo(dtype).eps)
 
 
-def test_a_row_has_the_same_bits_in_every_tile_and_either_way_of_splitting(kernel_device, dtype, monkeypatch):
+@pytest.mark.parametrize("inputs", [384, 1024], ids=["whole", "split"])
+def test_a_row_has_the_same_bits_in_every_tile_and_through_scratch_memory(kernel_device, dtype, inputs, monkeypatch):
     use_ordered_dot(monkeypatch)
-    layer, _ = load(METHOD, [random_weight("int4, zero points", 40, 1024)], dtype=dtype, device=kernel_device)
-    x = randn(20, 1024).to(kernel_device, dtype)
+    layer, _ = load(METHOD, [random_weight("int4, zero points", 40, inputs)], dtype=dtype, device=kernel_device)
+    x = randn(20, inputs).to(kernel_device, dtype)
     # A float32 result shows the sums before they are rounded.
     monkeypatch.setattr(weight_only, "_empty_output", lambda x, *_: x.new_empty(len(x), 40, dtype=torch.float32))
     expected = layer(x[19:])
-    monkeypatch.setattr(weight_only, "_plan", linear._plan.__wrapped__)
-    for tile, arrivals in zip(((64, 32), (128, 64)), (layer.arrivals, None), strict=True):
-        for name in ("_NVIDIA_TILES", "_AMD_TILES"):
-            monkeypatch.setattr(linear, name, [tile])
-        layer.arrivals = arrivals
-        assert torch.equal(layer(x)[19:], expected)
+    for tokens, arrivals in ((32, layer.arrivals), (128, layer.arrivals), (256, None)):
+        plan = weight_only._plan(current_gpu(), tokens, 40, inputs, 2)
+        with monkeypatch.context() as patch:
+            patch.setattr(weight_only, "_plan", lambda *_, plan=plan: plan)
+            layer.arrivals = arrivals
+            assert torch.equal(layer(x)[19:], expected), plan
+    monkeypatch.setattr(weight_only, "_MAX_FUSED_TOKENS", 0)
+    assert torch.equal(layer(x)[19:], expected)
 
 
 @pytest.mark.parametrize(("name", "act_order"), [("mxfp4", False), ("fp8", False), ("int4", True)])
@@ -108,20 +123,18 @@ def test_graphs_of_quantised_layers_tables_and_experts_never_involve_the_host(tm
 def launch_layers():
     """Decoding in each way of finding levels and scales, and prefill in the way that needs the most registers."""
     cases = [(name, 1, 4096) for name in ("fp8", "int4, zero points", "int6")]
-    for name, tokens, outputs in (*cases, *(("int4, two levels", 4096, each) for each in (4096, 24576))):
+    for name, tokens, outputs in (*cases, *product(["int4, two levels"], (512, 4096), (4096, 24576))):
         layer, _ = load(METHOD, [random_weight(name, 64, 4096)], dtype=torch.bfloat16)
         x = torch.empty(tokens, 4096, dtype=torch.bfloat16)
-        weight_only.weight_only_linear(x, *weight_only.operands(layer.matrices[0]), outputs, None, layer.arrivals)
+        weight_only.weight_only_linear(x, *dequantize.operands(layer.matrices[0]), outputs, None, layer.arrivals)
     layer, _ = load(METHOD, [random_weight("mxfp4", 64, 2880)], dtype=torch.bfloat16)
     for tokens in (1, 2048):  # gpt-oss's experts
         x, order = torch.empty(tokens, 2880, dtype=torch.bfloat16), torch.zeros(4 * tokens, dtype=torch.int32)
-        weight_only.grouped_weight_only_linear(
-            x, *weight_only.operands(layer.matrices[0]), 5760, None, order, order, 32
-        )
+        weight_only.grouped_weight_only_linear(x, *dequantize.operands(layer.matrices[0]), 5760, None, order, order, 32)
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_kernel_compiles_for_a_gpu_with_one_matrix_instruction(gpu):
-    variants = assert_kernels_compile(launch_layers, weight_only, gpus=[gpu])
+    variants = assert_kernels_compile(launch_layers, weight_only, *[dequantize] * (gpu == "sm_90"), gpus=[gpu])
     names = {re.sub(r"m64n\d+k", "m64k", name) for each in variants for name in each["matrix_instructions"]}
     assert len(names) == 1, names

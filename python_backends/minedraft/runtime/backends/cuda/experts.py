@@ -65,7 +65,7 @@ def compute_grouped_tile(
     if group >= GROUPS:
         return
     outputs = output_tile * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    rows = group.to(tl.int64) * num_outputs + tl.minimum(outputs, num_outputs - 1)
+    rows = group.to(tl.int64) * num_outputs + outputs % num_outputs
     x_rows = x + pairs // PAIRS_PER_ROW * num_inputs
     total = sum_split(weight, rows, num_inputs, x_rows, mask, 0, num_inputs, TILE_INPUTS, RAGGED)
     if bias is not None:

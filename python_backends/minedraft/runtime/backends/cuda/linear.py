@@ -3,7 +3,7 @@
 The inputs are cut into equal splits. Each split is summed from zero by one chain of matrix instructions, in the order
 of its inputs, and the splits are then added in order. A tile's size decides only which program computes an output.
 The weight is the left operand, so that Hopper uses the same instruction, wgmma, for one token as for thousands.
-There linear_tma.py computes most 16-bit products instead. The weight alone decides which kernel does.
+There, linear_tma.py computes the 16-bit products that have no splits, which are most, with the same bits.
 """
 
 import functools
@@ -26,10 +26,11 @@ _NVIDIA_TILES = ((64, 16), (64, 32), (64, 64), (128, 64), (128, 128), (128, 256)
 _AMD_TILES = ((32, 16), (32, 32), (64, 64), (128, 128))
 _TILE_INPUT_BYTES = 128
 _MIN_SPLIT_LENGTH = 1024  # a shorter split saves less time than adding the splits takes
-_MAX_SPLIT_PROGRAMS = 160  # for one token
+# For one token. Splitting stops at the first for dense weights, and at the second for any.
+_MAX_DENSE_SPLIT_PROGRAMS, MAX_SPLIT_PROGRAMS = 160, 400
 _MIN_TMA_OUTPUTS = 1024  # with this many, linear_tma.py is as fast without splits
 _MAX_PARALLEL_TOKENS = 256  # more tokens fill the GPU even if one program computes all the splits of a tile
-_MAX_PARALLEL_TILES = _MAX_SPLIT_PROGRAMS // 2 * _MAX_PARALLEL_TOKENS // 16
+_MAX_PARALLEL_TILES = MAX_SPLIT_PROGRAMS // 2 * _MAX_PARALLEL_TOKENS // 16
 
 
 @triton.jit
@@ -69,9 +70,9 @@ def compute_tile(
     first_token, first_output = tile_origin(tile, num_tokens, num_outputs, TILE_TOKENS, TILE_OUTPUTS)
     tokens, outputs = first_token + tl.arange(0, TILE_TOKENS), first_output + tl.arange(0, TILE_OUTPUTS)
     token_mask, output_mask = tokens < num_tokens, outputs < num_outputs
-    rows = tl.minimum(outputs, num_outputs - 1)
+    rows = outputs % num_outputs  # unlike a minimum, this keeps runs of rows together
     x_rows = x + tokens.to(tl.int64) * num_inputs
-    length = num_inputs // SPLITS
+    length = num_inputs // (SPLITS * TILE_INPUTS) * TILE_INPUTS  # in this form, Triton knows that splits are aligned
 
     total = tl.zeros([TILE_OUTPUTS, TILE_TOKENS], tl.float32)
     if SPLITS == 1:
@@ -112,39 +113,51 @@ def linear_kernel(
     )  # fmt: skip
 
 
-class _Launch(NamedTuple):
-    tile: tuple[int, int]
-    num_tiles: int
+class Launch(NamedTuple):
+    """How to launch a kernel that calls `compute_tile`."""
+
+    tile_outputs: int
+    tile_tokens: int
+    tile_inputs: int
     splits: int
-    parallel: bool  # whether each split has a program of its own
     options: dict[str, int]
 
+    def run(
+        self, kernel: Any, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None, arrivals: Tensor | None
+    ) -> None:
+        outputs, inputs = out.shape[-1], x.shape[-1]
+        tokens, tile = x.numel() // inputs, (self.tile_outputs, self.tile_tokens)
+        num_tiles = triton.cdiv(outputs, self.tile_outputs) * triton.cdiv(tokens, self.tile_tokens)
+        parallel = _is_parallel(tokens, self.splits, arrivals is not None)
+        partials = x.new_empty((num_tiles, self.splits, *tile), dtype=torch.float32) if parallel else None
+        kernel[num_tiles, self.splits if parallel else 1](
+            *(x.contiguous(), weight, bias, out, partials, arrivals if parallel else None, tokens, outputs, inputs),
+            *(*tile, self.tile_inputs, self.splits, inputs % self.tile_inputs > 0),
+            **self.options,
+        )
 
-def _count_splits(gpu: Gpu, outputs: int, inputs: int) -> int:
+
+def _is_parallel(tokens: int, splits: int, has_arrivals: bool) -> bool:
+    """Whether each split has a program of its own."""
+    return splits > 1 and has_arrivals and tokens <= _MAX_PARALLEL_TOKENS
+
+
+def count_splits(gpu: Gpu, outputs: int, inputs: int, max_programs: int, min_length: int) -> int:
     """Splits a weight that has too few outputs to fill the GPU. This must never depend on the number of tokens."""
     if gpu.is_amd:  # the dies of an MI300 do not share an L2 cache, so passing partial sums between programs is slow
         return 1
-    most = min(_MAX_SPLIT_PROGRAMS // triton.cdiv(outputs, 64), inputs // _MIN_SPLIT_LENGTH)
+    most = min(max_programs // triton.cdiv(outputs, 64), inputs // min_length)
     return next((splits for splits in (8, 4, 2) if splits <= most and inputs % (64 * splits) == 0), 1)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    gpu: Gpu, tokens: int, outputs: int, inputs: int, element_size: int, has_arrivals: bool, dequantizes: bool = False
-) -> _Launch:
-    splits = _count_splits(gpu, outputs, inputs)
-    parallel = splits > 1 and has_arrivals and tokens <= _MAX_PARALLEL_TOKENS
+def _plan(gpu: Gpu, tokens: int, outputs: int, element_size: int, splits: int, parallel: bool) -> Launch:
     # The largest tile has no registers left for the splits' second accumulator, or for operands without wgmma.
     max_area = 64 * 64 if element_size == 4 else 128 * 256 if splits == 1 and gpu.capability == 90 else 128 * 128
-    if dequantizes:  # which needs registers too
-        max_area = min(max_area, 128 * 128 if splits == 1 else 128 * 64)
-
-    def count(tile: tuple[int, int]) -> int:
-        return -(-outputs // tile[0]) * -(-tokens // tile[1])
 
     def cost(tile: tuple[int, int]) -> float:
         """The number of waves, with a partly filled one as cheaper, times a tile's arithmetic and loads."""
-        waves = count(tile) * (splits if parallel else 1) / gpu.multiprocessors
+        waves = -(-outputs // tile[0]) * -(-tokens // tile[1]) * (splits if parallel else 1) / gpu.multiprocessors
         return (waves + math.ceil(waves)) * (tile[0] * tile[1] / 80 + sum(tile))
 
     tile = min(
@@ -154,11 +167,24 @@ def _plan(
     # A small tile is bound by memory, and needs about 32 KB of weights in flight.
     stages = min(6 if area <= 64 * 64 else 4, gpu.shared_memory // (sum(tile) * _TILE_INPUT_BYTES))
     options = {
-        "num_warps": 8 if area >= 128 * (64 if dequantizes else 128) else 4,
+        "num_warps": 8 if area >= 128 * 128 else 4,
         "num_stages": 2 if gpu.is_amd or element_size == 4 else stages,
         **gpu.dot_options,
     }
-    return _Launch(tile, count(tile), splits, parallel, options)
+    return Launch(*tile, _TILE_INPUT_BYTES // element_size, splits, options)
+
+
+def multiply_into(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, arrivals: Tensor | None, splits: int
+) -> None:
+    """Computes `linear` with a given number of splits. `weight` is contiguous, and `x` is not empty."""
+    gpu, (outputs, inputs) = current_gpu(), weight.shape
+    tokens = x.numel() // inputs
+    if splits == 1 and linear_tma.supports(gpu, weight):
+        linear_tma.launch(gpu, x.reshape(tokens, inputs), weight, bias, out.view(tokens, outputs))
+    else:
+        plan = _plan(gpu, tokens, outputs, x.element_size(), splits, _is_parallel(tokens, splits, arrivals is not None))
+        plan.run(linear_kernel, out, x, weight, bias, arrivals)
 
 
 def _empty_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
@@ -173,22 +199,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, arrivals: Tensor | No
     again afterwards, and must not be in use on two streams at once.
     """
     out, (outputs, inputs) = _empty_output(x, weight), weight.shape
-    if not (tokens := x.numel() // inputs):
-        return out
-    gpu, weight = current_gpu(), weight.contiguous()
-    if linear_tma.supports(gpu, weight) and (outputs >= _MIN_TMA_OUTPUTS or _count_splits(gpu, outputs, inputs) == 1):
-        linear_tma.launch(gpu, x.reshape(tokens, inputs), weight, bias, out.view(tokens, outputs))
-        return out
-    tile, num_tiles, splits, parallel, options = _plan(
-        gpu, tokens, outputs, inputs, x.element_size(), arrivals is not None
-    )
-    partials = x.new_empty((num_tiles, splits, *tile), dtype=torch.float32) if parallel else None
-    tile_inputs = _TILE_INPUT_BYTES // x.element_size()
-    linear_kernel[num_tiles, splits if parallel else 1](
-        *(x.contiguous(), weight, bias, out, partials, arrivals if parallel else None),
-        *(tokens, outputs, inputs, *tile, tile_inputs, splits, inputs % tile_inputs > 0),
-        **options,
-    )
+    if x.numel():
+        gpu, weight = current_gpu(), weight.contiguous()
+        unsplit = outputs >= _MIN_TMA_OUTPUTS and linear_tma.supports(gpu, weight)
+        splits = 1 if unsplit else count_splits(gpu, outputs, inputs, _MAX_DENSE_SPLIT_PROGRAMS, _MIN_SPLIT_LENGTH)
+        multiply_into(out, x, weight, bias, arrivals, splits)
     return out
 
 

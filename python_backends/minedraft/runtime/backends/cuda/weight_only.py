@@ -1,122 +1,29 @@
-"""Matrix products over the weights of quantised checkpoints, in the layout of ../blocked_matrix.py.
+"""Matrix products over the weights of quantised checkpoints.
 
 A tile's weights are dequantised in float32 and rounded to the inputs' dtype, as transformers would round them. From
 there on the sums are those of linear.py, so their order does not depend on the batch.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from minedraft.checkpoints.formats.stored import FP4_LEVELS
-from minedraft.runtime.backends import blocked_matrix
-from minedraft.runtime.backends.blocked_matrix import BlockedMatrix, as_integers
+from minedraft.runtime.backends.cuda import linear
+from minedraft.runtime.backends.cuda.dequantize import Weight, dequantize_into, dequantize_tile, operands
 from minedraft.runtime.backends.cuda.experts import compute_grouped_tile, launch_grouped
-from minedraft.runtime.backends.cuda.linear import _plan, compute_tile, new_arrivals
-from minedraft.runtime.backends.cuda.properties import current_gpu
+from minedraft.runtime.backends.cuda.linear import Launch, compute_tile, new_arrivals
+from minedraft.runtime.backends.cuda.properties import Gpu, current_gpu
 from minedraft.runtime.backends.weight_only import WeightOnlyLinearMethod
 
-_BLOCK_OUTPUTS = tl.constexpr(blocked_matrix.BLOCK_OUTPUTS)
-_PADDED_INPUTS = tl.constexpr(blocked_matrix.PADDED_INPUTS)
-# How a code gives its level: by adding the least level, as a small float, or through a table.
-_INTEGER, _FP8, _FP4, _TABLE = map(tl.constexpr, range(4))
-
-
-class Weight(NamedTuple):
-    """A `BlockedMatrix` as a kernel's argument. The last six fields are constants."""
-
-    codes: Any
-    scales: Any
-    zero_points: Any
-    offsets: Any
-    block_scales: Any
-    block_offsets: Any
-    high_bits: Any
-    levels: Any
-    bits: Any
-    kind: Any
-    least_level: Any
-    group: Any
-    block: Any
-    exponent_scales: Any  # whether scales in unsigned bytes are E8M0, and not E4M3
-
-
-@triton.jit
-def _load(values, rows, per_row, first, COUNT: tl.constexpr):
-    """Loads COUNT positions of a tensor from `first` on, as [rows, COUNT]."""
-    starts = (rows // _BLOCK_OUTPUTS).to(tl.int64) * per_row * _BLOCK_OUTPUTS + rows % _BLOCK_OUTPUTS
-    return tl.load(values + starts[:, None] + (tl.arange(0, COUNT) + first)[None, :] * _BLOCK_OUTPUTS)
-
-
-@triton.jit
-def _load_codes(words, rows, padded, column, BITS: tl.constexpr, INPUTS: tl.constexpr):
-    MASK: tl.constexpr = 2**BITS - 1
-    places = tl.arange(0, 32 // BITS)
-    shifts = places // 2 * BITS + places % 2 * 16
-    packed = _load(words, rows, padded // (32 // BITS), column // (32 // BITS), INPUTS * BITS // 32)
-    return tl.reshape(packed[:, :, None] >> shifts[None, None, :] & MASK, [rows.shape[0], INPUTS])
-
-
-@triton.jit
-def _widen_e4m3(codes):
-    """Converts through float16, which has the same subnormals. Older GPUs have no instruction for E4M3."""
-    return ((codes & 127) << 7 | (codes & 128) << 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-
-
-@triton.jit
-def _load_groups(values, factors, weight, rows, padded, column, INPUTS: tl.constexpr):
-    """Loads scales, zero points or offsets, times their block's `factors`. Returns float32 [rows, groups, 1]."""
-    loaded = _load(
-        values, rows, tl.cdiv(padded, weight.group), column // weight.group, (INPUTS - 1) // weight.group + 1
-    )
-    if loaded.dtype != tl.uint8:
-        numbers = loaded.to(tl.float32)
-    elif weight.exponent_scales:
-        numbers = tl.maximum(loaded.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    else:
-        numbers = _widen_e4m3(loaded.to(tl.int32))
-    if factors is not None:
-        if weight.block:
-            numbers *= _load(factors, rows, tl.cdiv(padded, weight.block), column // weight.block, 1).to(tl.float32)
-        else:
-            numbers *= _load(factors, rows, 1, 0, 1).to(tl.float32)
-    return numbers[:, :, None]
-
-
-@triton.jit
-def _dequantize(weight, rows, padded, column, INPUTS: tl.constexpr):
-    """Returns the weights of `rows` for INPUTS inputs from `column` on, in float32."""
-    if weight.bits == 8:
-        codes = _load_codes(weight.codes, rows, padded, column, 8, INPUTS)
-    else:
-        codes = _load_codes(weight.codes, rows, padded, column, 4, INPUTS)
-    if weight.high_bits is not None:
-        codes |= _load_codes(weight.high_bits, rows, padded, column, weight.bits - 4, INPUTS) << 4
-    if weight.kind == _FP8:
-        levels = _widen_e4m3(codes)
-    elif weight.kind == _FP4:
-        levels = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 32768
-    elif weight.kind == _TABLE:
-        levels = tl.load(weight.levels + codes)
-    else:
-        # The code becomes the low bits of 2^23, which is faster than a conversion. int8's sign bit is inverted.
-        levels = (codes ^ (0x4B000000 + weight.bits // 8 * 128)).to(tl.float32, bitcast=True)
-        levels -= 8388608.0 - weight.least_level
-    scales = _load_groups(weight.scales, weight.block_scales, weight, rows, padded, column, INPUTS)
-    groups = tl.reshape(levels, [rows.shape[0], scales.shape[1], INPUTS // scales.shape[1]])
-    if weight.zero_points is not None:
-        groups -= _load_groups(weight.zero_points, None, weight, rows, padded, column, INPUTS)
-    if weight.offsets is not None:
-        groups = tl.fma(
-            groups, scales, _load_groups(weight.offsets, weight.block_offsets, weight, rows, padded, column, INPUTS)
-        )
-    else:
-        groups *= scales
-    return tl.reshape(groups, [rows.shape[0], INPUTS])
+_MIN_SPLIT_LENGTH = 512
+# With more tokens, each weight is dequantised once, to scratch memory, and multiplied as a dense one.
+_MAX_FUSED_TOKENS = 512
+_MAX_SCRATCH_BYTES = 512 << 20
 
 
 @triton.jit
@@ -124,7 +31,6 @@ def _sum_split(
     weight, rows, num_inputs, x_rows, token_mask, start, end, TILE_INPUTS: tl.constexpr, RAGGED: tl.constexpr
 ):
     """Multiplies inputs start..end of a tile's weights and tokens. Returns float32 [outputs, tokens]."""
-    padded = tl.cdiv(num_inputs, _PADDED_INPUTS) * _PADDED_INPUTS
     acc = tl.zeros([rows.shape[0], x_rows.shape[0]], tl.float32)
     for column in range(start, end, TILE_INPUTS):
         columns = tl.multiple_of(column, TILE_INPUTS) + tl.arange(0, TILE_INPUTS)
@@ -132,7 +38,7 @@ def _sum_split(
             x = tl.load(x_rows[None, :] + columns[:, None], token_mask[None, :] & (columns[:, None] < end), 0.0)
         else:
             x = tl.load(x_rows[None, :] + columns[:, None], token_mask[None, :], 0.0)
-        weights = _dequantize(weight, rows, padded, column, TILE_INPUTS)
+        weights = dequantize_tile(weight, rows, num_inputs, column, TILE_INPUTS)
         acc = tl.dot(weights.to(x.dtype), x, acc, input_precision="ieee")
     return acc
 
@@ -161,32 +67,20 @@ def grouped_weight_only_kernel(
     )  # fmt: skip
 
 
-def operands(matrix: BlockedMatrix) -> tuple[list[Tensor | None], list[int]]:
-    """The tensors and the constants of a `Weight`, in the forms that a torch operator takes."""
-    encoding = matrix.encoding
-    kind = (
-        _FP8
-        if encoding.fp8
-        else _FP4
-        if encoding.levels == FP4_LEVELS
-        else _TABLE
-        if encoding.needs_table
-        else _INTEGER
-    )
-    exponents = matrix.tensors.scales.dtype == torch.float8_e8m0fnu
-    tensors = [*matrix.tensors.map(as_integers), matrix.high_bits, matrix.levels if kind is _TABLE else None]
-    return tensors, [
-        encoding.bits,
-        kind.value,
-        min(encoding.levels, default=-128),
-        encoding.group,
-        encoding.block,
-        exponents,
-    ]
-
-
-def _weight(tensors: list[Tensor | None], constants: list[int]) -> Weight:
-    return Weight._make((*tensors, *map(tl.constexpr, constants)))
+@functools.lru_cache(maxsize=4096)
+def _plan(gpu: Gpu, tokens: int, outputs: int, inputs: int, element_size: int) -> Launch:
+    """Dequantising is bound by arithmetic, so a multiprocessor needs several programs with few outputs each."""
+    splits = linear.count_splits(gpu, outputs, inputs, linear.MAX_SPLIT_PROGRAMS, _MIN_SPLIT_LENGTH)
+    tile_tokens = min(max(16, triton.next_power_of_2(tokens)), 128)
+    if gpu.is_amd or element_size == 4:
+        options = {"num_stages": 2, **gpu.dot_options}
+        return Launch(64, min(tile_tokens, 256 // element_size), 128 // element_size, splits, options)
+    if gpu.capability == 90 and splits == 1 and tokens > 128:  # splits need the registers for a second accumulator
+        return Launch(128, 256, 64, 1, {"num_warps": 8, "num_stages": 4})
+    if gpu.capability != 90 and tokens > 32:  # without wgmma, the warps that share a row would each dequantise it
+        return Launch(128, 64, 64, splits, {"num_warps": 8, "num_stages": 3})
+    tile_inputs = 128 if tile_tokens <= 64 and inputs % (128 * splits) == 0 else 64
+    return Launch(64, tile_tokens, tile_inputs, splits, {"num_stages": 4 if tile_tokens < 64 else 3})
 
 
 def _empty_output(x: Tensor, _tensors: object, _constants: object, outputs: int, *_: object) -> Tensor:
@@ -206,25 +100,14 @@ def weight_only_linear(
     out, inputs = _empty_output(x, tensors, constants, outputs), x.shape[-1]
     if not (tokens := x.numel() // inputs):
         return out
-    tile, num_tiles, splits, parallel, options = _plan(
-        current_gpu(), tokens, outputs, inputs, x.element_size(), arrivals is not None, dequantizes=True
-    )
-    partials = x.new_empty((num_tiles, splits, *tile), dtype=torch.float32) if parallel else None
-    tile_inputs = 128 // x.element_size()
-    weight_only_kernel[num_tiles, splits if parallel else 1](
-        *(x.contiguous(), _weight(tensors, constants), bias, out, partials),
-        *(
-            arrivals if parallel else None,
-            tokens,
-            outputs,
-            inputs,
-            *tile,
-            tile_inputs,
-            splits,
-            inputs % tile_inputs > 0,
-        ),
-        **options,
-    )
+    gpu, weight = current_gpu(), Weight.of(tensors, constants, outputs)
+    plan = _plan(gpu, tokens, outputs, inputs, x.element_size())
+    # Only wgmma takes the inputs in the same order whether the weights come from registers or from memory.
+    if gpu.capability == 90 and tokens > _MAX_FUSED_TOKENS and outputs * inputs * x.itemsize <= _MAX_SCRATCH_BYTES:
+        dequantize_into(dense := x.new_empty((outputs, inputs)), weight)
+        linear.multiply_into(out, x, dense, bias, None, plan.splits)
+    else:
+        plan.run(weight_only_kernel, out, x, weight, bias, arrivals)
     return out
 
 
@@ -246,7 +129,7 @@ def grouped_weight_only_linear(
     groups: int,
 ) -> Tensor:
     """Computes `experts.grouped_linear` for the `operands` of a matrix. `outputs` are those of one group."""
-    out, weight = _empty_products(x, tensors, constants, outputs, bias, order), _weight(tensors, constants)
+    out, weight = _empty_products(x, tensors, constants, outputs, bias, order), Weight.of(tensors, constants, outputs)
     launch_grouped(grouped_weight_only_kernel, x, weight, bias, out, order, starts, groups)
     return out
 
