@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from minedraft.protocol import DraftCommand, DraftRow, SamplingParams, VerifyBatch, VerifyCommand, VerifyRow
+from minedraft.runtime.transfer import copy_into, to_device
 from minedraft.workers.drafter import DrafterWorker
 from minedraft.workers.verifier import VerifierWorker
 from support import heads
@@ -105,3 +106,21 @@ def test_neither_a_copy_nor_the_other_worker_waits_for_a_busy_worker(tiny_folder
     use_the_gpu()
     assert not ended.wait(0)
     ended.wait()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kibibytes", [1, 64, 65, 1024])
+def test_an_upload_neither_waits_for_the_stream_nor_reads_its_source_later(kibibytes):
+    source, device = torch.ones(kibibytes << 10, dtype=torch.uint8), torch.device("cuda:0")
+    target = to_device(source, device).zero_()
+    for cycles in (1, 2_000_000_000):  # the first turn allocates memory, which may wait for the stream
+        source.fill_(1)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(cycles)
+        copy_into(target, source)
+        copy = to_device(source, device)
+        source.zero_()
+        busy = not torch.cuda.current_stream().query()
+        assert target.all() and copy.all()
+        del copy
+    assert busy

@@ -19,7 +19,7 @@ from minedraft.runtime.distributed.group import LeaderGroup, TensorParallelGroup
 from minedraft.runtime.forward_context import Forward, ForwardContext, ModelOutput
 from minedraft.runtime.kv_cache import LayerCache
 from minedraft.runtime.layers.lora import Adapters
-from minedraft.runtime.transfer import CudaEvent, DeviceEvent, to_device
+from minedraft.runtime.transfer import ComputeStream, CudaEvent, DeviceEvent, to_device
 
 _QUICK_PASS_SECONDS = 0.05  # warm-up can always afford a larger pass after one this quick
 _SLOW_PASS_SECONDS = 1.0  # and never after one this slow
@@ -45,7 +45,7 @@ class ModelRunner:
 
     def __post_init__(self) -> None:
         # Not the default stream: Triton copies a call's tensors there, and would wait for every queued pass.
-        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._stream = ComputeStream(self.device) if self.device.type == "cuda" else None
 
     def execute(self, tokens: Tensor, metadata: AttentionMetadata, hidden_states: Tensor | None = None) -> ModelOutput:
         """Queues a forward pass. The output is valid until the next pass."""
@@ -81,10 +81,7 @@ class ModelRunner:
 
     def on_compute_stream(self) -> AbstractContextManager[object]:
         """Makes this model's GPU and its own stream current. That stream first waits for the default stream's work."""
-        if self._stream is None:
-            return nullcontext()
-        self._stream.wait_stream(torch.cuda.default_stream(self.device))
-        return torch.cuda.stream(self._stream)
+        return self._stream or nullcontext()
 
     def copy_inputs(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], DeviceEvent]:
         """Queues copies for the compute stream to use. They run on the default stream, so behind no pass.
@@ -94,7 +91,7 @@ class ModelRunner:
         copies = [to_device(tensor, self.device, copy=True) for tensor in tensors]
         if self._stream is not None:
             for copy in copies:
-                copy.record_stream(self._stream)
+                copy.record_stream(self._stream.stream)
         return copies, self.record_event()
 
     def record_event(self) -> DeviceEvent:

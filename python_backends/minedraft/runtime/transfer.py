@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 _POLL_SECONDS = 0.00005
+_MAX_PAGEABLE_BYTES = 0 if torch.version.hip else 64 << 10  # CUDA queues a copy up to this size from any memory
 
 
 def upload(values: ArrayLike, device: torch.device | None, dtype: DTypeLike = np.int32) -> Tensor:
@@ -35,18 +36,18 @@ def to_device(tensor: Tensor, device: torch.device, *, copy: bool = False) -> Te
     """Like `tensor.to`, but a copy to a GPU is only queued. A host tensor may be changed as soon as this returns."""
     if device.type != "cuda":
         return tensor if tensor.device == device and not copy else tensor.to(device, copy=True)
-    return _pinned(tensor).to(device, non_blocking=True, copy=copy)
+    return _queueable(tensor).to(device, non_blocking=True, copy=copy)
 
 
 def copy_into(target: Tensor, source: Tensor) -> None:
     """Like `to_device`, into an existing tensor."""
-    target.copy_(_pinned(source) if target.is_cuda else source, non_blocking=target.is_cuda)
+    target.copy_(_queueable(source) if target.is_cuda else source, non_blocking=target.is_cuda)
 
 
-def _pinned(tensor: Tensor) -> Tensor:
-    # A copy from pageable memory may wait for the whole stream. torch does not reuse pinned memory before the queued
-    # copies from it have run.
-    if tensor.is_cuda:
+def _queueable(tensor: Tensor) -> Tensor:
+    # A larger copy from pageable memory may wait for the whole stream. torch does not reuse pinned memory before the
+    # queued copies from it have run.
+    if tensor.is_cuda or tensor.nbytes <= _MAX_PAGEABLE_BYTES:
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
 
@@ -76,8 +77,9 @@ class DeviceEvent:
 class CudaEvent(DeviceEvent):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._event = torch.cuda.Event(enable_timing=True)
-        self._event.record(torch.cuda.current_stream(device))
+        # These two run far less Python than their counterparts in `torch.cuda`.
+        self._event = torch.Event(device, enable_timing=True)
+        self._event.record(torch.accelerator.current_stream(device.index))
 
     def wait(self, timeout: float | None = None) -> bool:
         if timeout is None:
@@ -91,3 +93,22 @@ class CudaEvent(DeviceEvent):
     def seconds_since(self, earlier: DeviceEvent) -> float:
         assert isinstance(earlier, CudaEvent)
         return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
+class ComputeStream:
+    """A GPU stream that is current within a `with` block, and first waits for the default stream's work.
+
+    Blocks do not nest: afterwards the default stream is current. `torch.cuda.stream` would look up the previous stream,
+    which delays every pass.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream, self._default = torch.cuda.Stream(device), torch.cuda.default_stream(device)
+
+    def __enter__(self) -> None:
+        if not self._default.query():
+            self.stream.wait_stream(self._default)
+        torch.cuda.set_stream(self.stream)
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda.set_stream(self._default)
