@@ -71,8 +71,15 @@ def run_parts(named: list[str], options: Options, report: Report, path: Path, sc
         later = sum(PARTS[each].seconds for each in names[index + 1 :])
         limit = None if options.rehearsal else time_limit(PARTS[name].seconds, later, deadline - time.monotonic())
         print(f"\n== {name}: {PARTS[name].summary}", flush=True)
-        report.parts[name] = run_part(PARTS[name].function, options, scratch / f"{name}.json", limit)
-        save(report, path)
+        results = scratch / f"{name}.json"
+        try:
+            report.parts[name] = run_part(PARTS[name].function, options, results, limit)
+        except KeyboardInterrupt:
+            report.parts[name] = msgspec.json.decode(results.read_bytes(), type=PartResult)
+            report.parts[name].status = "interrupted"
+            raise
+        finally:
+            save(report, path)
     return [report.parts[name] for name in names]
 
 

@@ -27,7 +27,7 @@ class Machine(msgspec.Struct):
 
 
 class PartResult(msgspec.Struct):
-    status: Literal["passed", "failed", "timed out", "skipped"] = "failed"
+    status: Literal["passed", "failed", "timed out", "interrupted", "skipped"] = "failed"
     seconds: float = 0.0
     figures: dict[str, Figures] = {}  # by measurement
     errors: dict[str, str] = {}  # by test or measurement

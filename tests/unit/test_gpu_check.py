@@ -1,6 +1,7 @@
 """The logic of scripts/gpu_check. `scripts/gpu_check --rehearse` runs the rest of it."""
 
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -56,6 +57,11 @@ def crashes(options, recorder):
     recorder.figures("second", value=1)
     os._exit(3)
 
+def interrupts(options, recorder):
+    recorder.error("first", "no good")
+    os.kill(os.getppid(), 15)
+    time.sleep(1000)
+
 def hangs(options, recorder):
     time.sleep(1000)
 """
@@ -72,6 +78,21 @@ def test_a_part_that_raises_crashes_or_hangs_keeps_its_other_results(tmp_path, m
     assert (raised.status, crashed.status, hung.status) == ("failed", "failed", "timed out")
     assert raised.figures == crashed.figures == {"second": {"value": 1}}
     assert "ValueError: no good" in raised.errors["first"] and crashed.errors == {"process": "It ended with status 3."}
+
+
+@pytest.mark.slow
+def test_a_check_that_is_stopped_keeps_the_results_of_the_running_part(tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text(FAULTY_PARTS)
+    monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), *sys.path]))
+    monkeypatch.setitem(parts.PARTS, "bits", parts.Part("faulty:interrupts", "", 100))
+    report, path = Report(MACHINE, ""), tmp_path / "report.json"
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as the command does
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            parts.run_parts(["bits"], options(tmp_path), report, path, tmp_path)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert Report.read(path).parts == {"bits": PartResult("interrupted", errors={"first": "no good"})}
 
 
 def test_each_target_is_met_missed_or_not_measured():
