@@ -1,10 +1,12 @@
 """Tests `auto`, `ahead` and trimming on simulated costs. No real clock is involved, so they are deterministic."""
 
+import random
+
 import msgspec
 import pytest
 
 from minedraft.bench.simulation import SimulatedWorker, Simulation, Traffic
-from minedraft.protocol import HiddenStateSpec
+from minedraft.protocol import HiddenStateSpec, Row
 from minedraft.scheduling.planner.costs import CostLearner, CostProfile, Work
 from minedraft.scheduling.planner.planner import Planner
 from minedraft.scheduling.scheduler import Scheduler
@@ -99,6 +101,19 @@ def test_a_useless_head_gets_hidden_states_only_where_that_costs_the_verifier_no
     assert planner.plan() == Plan(Mode.PLAIN, drafter_off=shared)
 
 
+def test_passes_are_queued_early_once_a_head_can_draft_for_no_running_request():
+    infos = SimulatedWorker(VERIFIER, "cuda:0").info(), SimulatedWorker(DRAFTER, "cuda:0").info()
+    head = msgspec.structs.replace(infos[1], hidden_state_spec=HiddenStateSpec(final="all"))
+    scheduler, plan, modes = Scheduler(EngineSettings(), infos[0], head), Plan(Mode.SEQUENTIAL, 3), []
+    for sequence in (sequences := [Sequence([1], 100), Sequence([2], 100)]):
+        scheduler.add(sequence)
+    scheduler.admit()
+    for sequence in sequences:
+        scheduler.drafter.forget(sequence)
+        modes.append(scheduler.mode_of(plan))
+    assert modes == [Mode.SEQUENTIAL, Mode.PLAIN]
+
+
 @pytest.mark.parametrize("takes_turns", [False, True])
 def test_auto_does_not_overlap_workers_that_take_turns_on_one_gpu(takes_turns):
     verifier, drafter = (SimulatedWorker(costs, "cuda:0").info() for costs in (VERIFIER, DRAFTER))
@@ -186,3 +201,15 @@ def test_costs_are_learnt_from_a_wrong_start():
         [truth.seconds(work) for work in calls], rel=0.1
     )
     assert learner.profile.slowdown == pytest.approx(truth.slowdown, rel=0.1)
+
+
+def test_noisy_calls_with_one_request_do_not_make_a_full_batch_seem_dear():
+    """An EAGLE-3 head on a GPU, whose calls are mostly overhead. `auto` would turn it off for the whole batch."""
+    sizes = {"weight_bytes": 10**9, "kv_bytes_per_token": 4096}
+    info = msgspec.structs.replace(SimulatedWorker(CostProfile([(1, 0.0006)]), "cuda:0").info(), **sizes)
+    learner, noise, predicted = CostLearner.for_worker(info, slowdown=2), random.Random(0), []
+    one, full = (Work.of([Row(0, 1997, 2000)] * rows, [3] * rows) for rows in (1, 64))
+    for _ in range(1000):
+        learner.observe(one, 0.0025 * noise.lognormvariate(0, 0.25), overlap=0)
+        predicted.append(learner.profile.seconds(full))
+    assert max(predicted) < 0.004

@@ -60,6 +60,10 @@ class DraftScheduler:
                 pending_hashes.update(self.cache.pending_hashes(sequence, state))
         return self._finish_call(call)
 
+    def can_draft(self, sequence: Sequence) -> bool:
+        """Returns whether a running sequence may still get drafts from this drafter."""
+        return not sequence.prediction
+
     def is_behind(self, sequence: Sequence, plan: Plan) -> bool:
         """Returns whether it is worth a prefill in the drafter before it asks for drafts."""
         return _lag(sequence) > _DECODE_LAG + plan.k

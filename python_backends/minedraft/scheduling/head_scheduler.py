@@ -43,6 +43,9 @@ class HeadDraftScheduler(DraftScheduler):
             sequence.hidden_states = None
         return self._finish_call(call)
 
+    def can_draft(self, sequence: Sequence) -> bool:
+        return super().can_draft(sequence) and sequence.num_hidden_states == sequence.target.num_computed
+
     def is_behind(self, sequence: Sequence, plan: Plan) -> bool:
         return False  # it cannot run ahead of the target
 

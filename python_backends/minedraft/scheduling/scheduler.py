@@ -118,7 +118,7 @@ class Scheduler:
 
     def mode_of(self, plan: Plan) -> Mode:
         """Returns the plan's mode, or the mode that it falls back to."""
-        if not (self.drafter and plan.k) or (self.running and all(each.prediction for each in self.running)):
+        if not (self.drafter and plan.k) or (self.running and not any(map(self.drafter.can_draft, self.running))):
             return Mode.PLAIN
         return Mode.SEQUENTIAL if plan.mode is Mode.PARALLEL and len(self.running) < 2 else plan.mode
 

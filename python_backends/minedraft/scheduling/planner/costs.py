@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from minedraft.protocol import Row
+from minedraft.protocol import Row, WorkerInfo
 
 # The pass sizes, in tokens, whose times are learnt. Other sizes are interpolated.
 # Matrix units work on whole tiles of 16 or more rows, so a pass can cost much more with one token past a tile's end.
@@ -103,7 +103,10 @@ class CostLearner:
     costs. It follows the machine's speed, so that sizes not seen lately stay comparable with those in use.
     """
 
-    def __init__(self, pass_seconds: Sequence[tuple[int, float]], slowdown: float, block: int = 0) -> None:
+    def __init__(
+        self, pass_seconds: Sequence[tuple[int, float]], slowdown: float, block: int = 0, weights_in_tokens: float = 0
+    ) -> None:
+        """`weights_in_tokens` is how many tokens of KV take as many bytes as the weights, if that is known."""
         warm_up = CostProfile(list(pass_seconds) or [(1, 0.01), (256, 0.02)])
         self._warm_up = [warm_up.one_pass(tokens) for tokens in _PASS_SIZES]
         self._scale = 1.0
@@ -111,9 +114,16 @@ class CostLearner:
         self._passes = list(self._warm_up)
         self._call, self._read, self._pair = _CALL_SECONDS, 0.0, 0.0
         # Warm-up does not time attention. These rough upper estimates of its costs set the size of their steps.
-        self._read_unit, self._pair_unit = self._warm_up[0] / 5_000, self._warm_up[0] / 100_000
+        # Steps that are too large learn the noise of calls with one request, which a full batch then multiplies.
+        self._read_unit = self._warm_up[0] / max(5_000, weights_in_tokens / 4)
+        self._pair_unit = self._read_unit / 20
         self._slowdown, self._block = slowdown, block
         self._refresh()
+
+    @classmethod
+    def for_worker(cls, info: WorkerInfo, slowdown: float) -> "CostLearner":
+        weights_in_tokens = info.weight_bytes / info.kv_bytes_per_token if info.kv_bytes_per_token else 0
+        return cls(info.pass_seconds, slowdown, info.draft_block_size, weights_in_tokens)
 
     def observe(self, work: Work, seconds: float, overlap: float) -> None:
         """Learns from one call. `overlap` is the fraction of `seconds` during which the other worker ran."""

@@ -40,8 +40,8 @@ class Planner:
         # Without MPS, two processes on one NVIDIA GPU get time slices, so nothing overlaps.
         self._take_turns = self._shared_device and verifier.takes_turns
         slowdown = 2.0 if self._shared_device else 1.05
-        self.verifier = CostLearner(verifier.pass_seconds, slowdown)
-        self.drafter = CostLearner(drafter.pass_seconds if drafter else (), slowdown, self._info.draft_block_size)
+        self.verifier = CostLearner.for_worker(verifier, slowdown)
+        self.drafter = CostLearner.for_worker(drafter, slowdown) if drafter else CostLearner((), slowdown)
         self.acceptance = AcceptanceModel()
         self.current = Plan(Mode.PLAIN)
         self._planned_for = (-1, settings)
