@@ -36,15 +36,16 @@ PARTS = {
         "gpu_checks.tests:server", "Triton with KIND_GPU and DLPack; cancellation, reloads and shutdown", 100
     ),
     "ranks": Part("gpu_checks.tests:ranks", "NCCL: sharding, the order of sums, a lost rank (two GPUs)", 45, gpus=2),
+    "exactness": Part("gpu_checks.exactness:run", "equal logprobs with and without speculation, at full size", 60),
     "speed": Part(
-        "gpu_checks.speed:targets", "the card's limits; decoding, prefill and an EAGLE-3 round through the server", 190
+        "gpu_checks.speed:targets", "the card's limits; decoding, prefill and an EAGLE-3 round through the server", 90
     ),
     "baseline": Part("gpu_checks.baseline:run", "transformers with a static cache and torch.compile", 140),
     "parallel": Part(
         "gpu_checks.arrivals:run", "parallel against sequential and peers, with p99 times (two GPUs)", 150, gpus=2
     ),
     "options": Part(
-        "gpu_checks.speed:alternatives", "the speed with --no-batch-invariant, and with --transport host", 130
+        "gpu_checks.speed:alternatives", "the speed with --no-batch-invariant, and with --transport host", 90
     ),
     "attention": Part(
         "gpu_checks.attention:run", "the attention kernel against torch's, and against the card's limits", 25
