@@ -6,7 +6,7 @@ from gpu_checks import checkpoints
 from gpu_checks.load import serving
 from gpu_checks.options import Options
 from gpu_checks.report import Recorder
-from gpu_checks.speed import EAGLE_K
+from gpu_checks.speed import eagle3_flags
 from minedraft.bench.workload import Prompt
 from minedraft_client import AsyncClient, Completion
 
@@ -15,8 +15,7 @@ _OUTPUT_TOKENS = 32
 
 def run(options: Options, recorder: Recorder) -> None:
     count, longest = options.sizes.batch // 4, options.sizes.context
-    head = "--draft-model", checkpoints.head(options), "--draft-device", options.device, "-k", str(EAGLE_K)
-    with serving(options, recorder, "--mode", "sequential", "--no-enable-prefix-caching", *head) as served:
+    with serving(options, recorder, *eagle3_flags(options), "--no-enable-prefix-caching") as served:
         prompts = [served.new_prompts(1, longest * (index + 1) // count)[0] for index in range(count)]
         drafted = asyncio.run(_generate(served.url, prompts, together=True))
         served.probe.control(mode="plain")

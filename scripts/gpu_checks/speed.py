@@ -38,6 +38,12 @@ def tensor_parallel(options: Options, recorder: Recorder) -> None:
     _plain(options, recorder, Card(2 * card.bytes_per_second, 2 * card.flops), "--target-device", devices, "-tp", "2")
 
 
+def eagle3_flags(options: Options) -> list[str]:
+    """The flags for `sequential` with the EAGLE-3 head on the target's device."""
+    head = "--draft-model", checkpoints.head(options), "--draft-device", options.device
+    return ["--mode", "sequential", *head, "-k", str(EAGLE_K)]
+
+
 def _measure_card(options: Options, recorder: Recorder) -> Card:
     card = Card.measure(options)
     torch.cuda.empty_cache()
@@ -67,26 +73,24 @@ def _plain(options: Options, recorder: Recorder, card: Card, *flags: str) -> Non
 
 
 def _eagle3(options: Options, recorder: Recorder, *flags: str) -> None:
-    with recorder.attempt("EAGLE-3"):
-        head = "--draft-model", checkpoints.head(options), "--draft-device", options.device, "-k", str(EAGLE_K)
-        with serving(options, recorder, "--mode", "sequential", *head, *flags) as served:
-            for name, requests in (("EAGLE-3, one request", 1), ("EAGLE-3, full batch", options.sizes.batch)):
-                with recorder.attempt(name):
-                    run = _decode(served, Case("sequential", EAGLE_K, requests), options)
-                    verified = [step for step in run.steps if step.verifier_tokens]
-                    drafted = [step for step in run.steps if step.drafter_tokens]
-                    recorder.figures(
-                        name,
-                        requests=requests,
-                        ms_per_round=sum(each.last_token - each.first_token for each in run.timings) / run.rounds * 1e3,
-                        verifier_ms=_median_ms(step.verifier_seconds for step in verified),
-                        verify_call_ms=_median_ms(step.verify_returned - step.verify_called for step in verified),
-                        drafter_ms=_median_ms(step.drafter_seconds for step in drafted),
-                        draft_call_ms=_median_ms(step.draft_ended - step.draft_started for step in drafted),
-                        ms_per_token=_seconds_per_token(run) * 1e3,
-                        acceptance=run.first_drafts_accepted / run.rounds,
-                        **_memory_used(options),
-                    )
+    with recorder.attempt("EAGLE-3"), serving(options, recorder, *eagle3_flags(options), *flags) as served:
+        for name, requests in (("EAGLE-3, one request", 1), ("EAGLE-3, full batch", options.sizes.batch)):
+            with recorder.attempt(name):
+                run = _decode(served, Case("sequential", EAGLE_K, requests), options)
+                verified = [step for step in run.steps if step.verifier_tokens]
+                drafted = [step for step in run.steps if step.drafter_tokens]
+                recorder.figures(
+                    name,
+                    requests=requests,
+                    ms_per_round=sum(each.last_token - each.first_token for each in run.timings) / run.rounds * 1e3,
+                    verifier_ms=_median_ms(step.verifier_seconds for step in verified),
+                    verify_call_ms=_median_ms(step.verify_returned - step.verify_called for step in verified),
+                    drafter_ms=_median_ms(step.drafter_seconds for step in drafted),
+                    draft_call_ms=_median_ms(step.draft_ended - step.draft_started for step in drafted),
+                    ms_per_token=_seconds_per_token(run) * 1e3,
+                    acceptance=run.first_drafts_accepted / run.rounds,
+                    **_memory_used(options),
+                )
 
 
 def _decode(served: Served, case: Case, options: Options) -> Run:

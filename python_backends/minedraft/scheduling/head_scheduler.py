@@ -80,8 +80,7 @@ class HeadDraftScheduler(DraftScheduler):
     def request_hidden_states(self, plan: Plan, call: VerifyCall) -> None:
         if not plan.drafter_off:
             for sequence, row in zip(call.sequences, call.batch.rows, strict=True):
-                in_step = sequence.num_hidden_states == sequence.target.num_computed
-                row.return_hidden_states = in_step and not sequence.prediction
+                row.return_hidden_states = self.can_draft(sequence)
 
     def receive_hidden_states(self, call: VerifyCall, tensor: Forwarded) -> None:
         rows = [pair for pair in zip(call.sequences, call.batch.rows, strict=True) if pair[1].return_hidden_states]
