@@ -54,14 +54,17 @@ def test_every_kernel_compiles_for_a_gpu_and_each_tile_sums_in_the_same_order(gp
     attentions = [
         each for each in variants if each["kernel"] == "attend_kernel" and each["constants"]["HEAD_DIM"] == "128"
     ]
-    assert len({each["shared"] for each in products}) >= 3  # each tile takes another amount
+    constants = [each["constants"] for each in products if each["kernel"] == "linear_kernel"]
+    assert len({(each["TILE_OUTPUTS"], each["TILE_TOKENS"]) for each in constants}) >= 3
     for group in (products, attentions):
         # The n of wgmma's shape is only how many columns it computes at once.
         names = {re.sub(r"m64n\d+k", "m64k", name) for each in group for name in each["matrix_instructions"]}
         assert len(names) == 1, names
     if len(attentions) > 1:  # prefill has a tile of its own, so no row may be divided between warps
         assert all(warps.endswith(", 1]") for each in attentions for warps in each["warps"])
-    if gpu == "sm_90":  # two programs of decode attention share a multiprocessor
+    if gpu == "sm_90":  # the TMA kernel's tile is in its arguments' types, and each takes another amount of memory
+        assert len({each["shared"] for each in products if each["kernel"] == "linear_tma_kernel"}) >= 3
+        # Two programs of decode attention share a multiprocessor.
         assert min(each["shared"] for each in attentions) <= 113 << 10
 
 

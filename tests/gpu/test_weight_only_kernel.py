@@ -70,8 +70,11 @@ def test_a_row_has_the_same_bits_in_every_tile_and_through_scratch_memory(kernel
     # A float32 result shows the sums before they are rounded.
     monkeypatch.setattr(weight_only, "_empty_output", lambda x, *_: x.new_empty(len(x), 40, dtype=torch.float32))
     expected = layer(x[19:])
-    for tokens, arrivals in ((32, layer.arrivals), (128, layer.arrivals), (256, None)):
-        plan = weight_only._plan(current_gpu(), tokens, 40, inputs, 2)
+    own = current_gpu()
+    older = own if own.is_amd else own._replace(capability=80)  # which has a tile of its own
+    cases = (own, 32, layer.arrivals), (own, 128, layer.arrivals), (own, 256, None), (older, 64, None)
+    for gpu, tokens, arrivals in cases:
+        plan = weight_only._plan(gpu, tokens, 40, inputs, 2)
         with monkeypatch.context() as patch:
             patch.setattr(weight_only, "_plan", lambda *_, plan=plan: plan)
             layer.arrivals = arrivals
