@@ -1,7 +1,7 @@
 """Reads the weights of quantised checkpoints on a GPU, in the layout of ../blocked_matrix.py.
 
 Triton unpacks a tile in the registers of the matrix instruction only if every input of that arithmetic is a load or a
-constant. One `tl.arange` among them sends each tile through shared memory again, which takes five times as long.
+constant. One `tl.arange` among them sends each tile through shared memory again, which is several times slower.
 """
 
 import functools
