@@ -94,6 +94,19 @@ def test_the_largest_products_do_not_saturate(library):
     torch.testing.assert_close(layer(torch.eye(256)[:20]), torch.eye(64)[:20], atol=0.005, rtol=0)
 
 
+@pytest.mark.parametrize(("bits", "byte"), [(4, 0x77), (4, 0xFF), (5, 0xFF), (6, 0x00), (6, 0xFF)])
+def test_the_largest_levels_do_not_overflow_16_bit_sums(library, avx2, bits, byte):
+    # Every weight is at one extreme. Rows with few nonzero values are rotated to large values with runs of one sign.
+    sparse = randn(40, 256, seed=1) * (torch.arange(256) % 32 == 0) * (randn(40, 256, seed=2) > 0.5)
+    x = torch.cat([torch.eye(256)[:1], -torch.eye(256)[:1], sparse])
+    layer, other = (method(each, bits).load([source_layer(randn(64, 256).sign())]) for each in (library, avx2))
+    for each in (layer, other):
+        each.packed.matrix.data[-64 * 256 * bits // 8 :] = byte
+    # Equal inputs have equal rounding errors, which add up.
+    assert error(layer(x), x @ layer.packed.matrix.rows(torch.arange(64)).T) < 0.015
+    assert torch.equal(layer(x), other(x))
+
+
 def test_outliers_keep_the_other_inputs_precise(library):
     weight, x = randn(64, 512), randn(8, 512, seed=1)
     weight[:, 7] /= 300

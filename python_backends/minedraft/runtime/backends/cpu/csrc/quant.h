@@ -28,9 +28,12 @@
 #define PLANE_BYTES (4 * QUANT_OUTPUTS)
 #define SCALE_BYTES (2 * QUANT_OUTPUTS)
 
-// The magnitudes that minimise the squared error of a Gaussian (Lloyd-Max), scaled to bytes.
-#define LEVELS_4(f) f(6), f(18), f(31), f(44), f(58), f(75), f(96), f(127)
-#define LEVELS_5(f) f(3), f(8), f(13), f(18), f(24), f(29), f(35), f(41), f(47), f(54), f(61), f(70), f(79), f(90), f(105), f(127)
+// The magnitudes that minimise the squared error of a Gaussian of the given deviation (Lloyd-Max), among those that are 2 more than
+// a multiple of 4. The low 2 bits of a decoded byte are then constant, as with 6 bits, and quant_madd.c can leave them out.
+#define LEVELS_4(f) f(6), f(18), f(30), f(42), f(54), f(70), f(90), f(118)
+#define LEVELS_5(f) f(2), f(6), f(10), f(14), f(18), f(22), f(26), f(30), f(34), f(38), f(42), f(46), f(54), f(62), f(74), f(90)
+#define DEVIATION_4 43.5f
+#define DEVIATION_5 27.4f
 
 // What `weight` of a quantised Linear points to. ../quant_matrix.py declares the same structure for Python.
 typedef struct {
@@ -62,10 +65,13 @@ void rotate_group(float *values, int inputs);
 INLINE vi byte_table(const uint8_t *table, vi indices) {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
 }
-INLINE vi negate_bytes(vi bytes, const char *bits) {
+// Gives each byte its bit of `bits`, in the place that it has in its own byte.
+INLINE vb spread_bits(const char *bits) {
     const __m256i source = _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
-    vb spread = (vb)_mm256_shuffle_epi8(_mm256_set1_epi32(*(const int32_t *)bits), source), bit = (vb)_mm256_set1_epi64x(0x8040201008040201);
-    return (vi)_mm256_sign_epi8((__m256i)bytes, (__m256i)((spread & bit) + INT8_MAX));  // a set bit makes the sum negative
+    return (vb)(_mm256_shuffle_epi8(_mm256_set1_epi32(*(const int32_t *)bits), source) & _mm256_set1_epi64x(0x8040201008040201));
+}
+INLINE vi negate_bytes(vi bytes, const char *bits) {
+    return (vi)_mm256_sign_epi8((__m256i)bytes, (__m256i)(spread_bits(bits) + INT8_MAX));  // a set bit makes the sum negative
 }
 INLINE vf swap_lanes(vf value, vi lanes, int distance) { return _mm256_permutevar8x32_ps(value, (__m256i)(lanes ^ distance)); }
 
@@ -99,11 +105,15 @@ INLINE vf swap_lanes(vf value, vi lanes, int distance) {
 
 #endif
 
+#define PLANE(index) (*(vu *)(step + (index) * PLANE_BYTES + 4 * column))
+
+INLINE vi quad_nibbles(const char *step, int column, int quad) { return (vi)(PLANE(quad / 2) >> 4 * (quad % 2) & 0x0f0f0f0f); }
+INLINE char *quad_signs(const char *step, int column, int quad) { return (char *)step + 4 * PLANE_BYTES + (quad * PLANE_BYTES + 4 * column) / 8; }
+
 // Decodes one quad of a step for LANES outputs from `column` on. `quad` and `bits` are constants after inlining.
 INLINE vi decode_quad(const char *step, int column, int quad, int bits) {
 #define ABOVE(level) QUANT_ZERO + level
 #define BELOW(level) QUANT_ZERO - level
-#define PLANE(index) (*(const vu *)(step + (index) * PLANE_BYTES + 4 * column))
     static const uint8_t table_4[] = {LEVELS_4(ABOVE), LEVELS_4(BELOW)}, table_5[] = {LEVELS_5(ABOVE)};
     if (bits == 8) return (vi)PLANE(quad);
     if (bits == 6) {
@@ -111,11 +121,11 @@ INLINE vi decode_quad(const char *step, int column, int quad, int bits) {
         if (quad % 4 < 3) return (vi)(PLANE(first + quad % 4) & 0xfcfcfcfc);
         return (vi)((PLANE(first) << 6 & 0xc0c0c0c0) | (PLANE(first + 1) << 4 & 0x30303030) | (PLANE(first + 2) << 2 & 0x0c0c0c0c));
     }
-    vi nibbles = (vi)(PLANE(quad / 2) >> 4 * (quad % 2) & 0x0f0f0f0f);
-    if (bits == 4) return byte_table(table_4, nibbles);
-    return negate_bytes(byte_table(table_5, nibbles), step + 4 * PLANE_BYTES + (quad * PLANE_BYTES + 4 * column) / 8);
-#undef PLANE
+    if (bits == 4) return byte_table(table_4, quad_nibbles(step, column, quad));
+    return negate_bytes(byte_table(table_5, quad_nibbles(step, column, quad)), quad_signs(step, column, quad));
 }
+
+INLINE vf absolute(vf value) { return (vf)((vi)value & 0x7fffffff); }
 
 // Rounds floats below 2^22 in magnitude to the nearest integer.
 INLINE vi round_to_int(vf value) { return (vi)(value + 0x1.8p23f) - 0x4b400000; }

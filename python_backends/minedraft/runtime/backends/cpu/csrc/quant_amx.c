@@ -96,12 +96,12 @@ INLINE void multiply_half(const QuantJob *job, Buffers *buffers, Group group, in
     const char *weights = (group.bits == 8 ? group.scales + SCALE_BYTES : buffers->unpacked) + 4 * column;
     tile_zero(0); tile_zero(1); tile_zero(2); tile_zero(3);
     for (int input = 0; input < group.inputs; input += AMX_ROW_BYTES, weights += AMX_ROWS * PLANE_BYTES) {
-        tile_load(4, x + input, STAGED_ROW_BYTES);
+        tile_load(4, x + input, QUANT_GROUP);
         tile_load(6, weights, PLANE_BYTES); tile_dot_int8_uint8(0, 4, 6);
         tile_load(7, weights + AMX_ROW_BYTES, PLANE_BYTES); tile_dot_int8_uint8(1, 4, 7);
         prefetch_lines(ahead, lines / 2);
         if (two) {
-            tile_load(5, x + AMX_ROWS * STAGED_ROW_BYTES + input, STAGED_ROW_BYTES);
+            tile_load(5, x + AMX_ROWS * QUANT_GROUP + input, QUANT_GROUP);
             tile_dot_int8_uint8(2, 5, 6); tile_dot_int8_uint8(3, 5, 7);
         }
         if (input < refill.inputs) unpack(refill, input, column, buffers->unpacked);
@@ -139,7 +139,7 @@ void compute_blocks_on_amx(const void *argument, int first_task, int thread) {
             const Group following = index + 1 < slab.end ? group_at(job, slab.task, index + 1) : group_at(job, next.task, next.first);
             for (int row = 0; row < task.rows; row += PAIR_ROWS) {
                 const int end = MIN(row + PAIR_ROWS, task.rows);
-                const char *x = job->staged + ((long)index * job->rows + task.first_row + row) * STAGED_ROW_BYTES;
+                const char *x = job->staged + ((long)index * job->rows + task.first_row + row) * QUANT_GROUP;
                 if (index == group_count(job->matrix) - 1) prefetch_block_outputs(&job->out, task.first_row + row, end - row, task.block);
                 for (int column = 0; column < QUANT_OUTPUTS; column += HALF_OUTPUTS) {
                     multiply_half(job, &buffers, group, column, x, end - row > AMX_ROWS, &unscaled, &ahead, lines,

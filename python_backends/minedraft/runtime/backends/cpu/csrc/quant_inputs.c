@@ -3,6 +3,7 @@
 #include "quant_linear.h"
 
 #define GROUP_VECTORS (QUANT_GROUP / LANES)
+#define STEP_VECTORS (STEP_INPUTS / LANES)
 #define MIN_TASK_GROUPS 16  // fewer are not worth waking a thread for
 #define UNROLL_GROUP _Pragma("GCC unroll 32")
 
@@ -28,15 +29,47 @@ void rotate_group(float *values, int inputs) {
     else for (int i = 0; i < inputs; i += 64) hadamard((vf *)(values + i), 64 / LANES);
 }
 
-INLINE void store_staged(char *out, vi levels) {
-#if STAGED_BYTES == 1
-    typedef int8_t Narrow VECTOR(LANES);
+// Gives each lane the sum of those that share its word (see WORD_LIMIT), so lanes 0 and 2 have the two sums.
+INLINE vf word_sums(vf value) {
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2)
+        if (distance != 2) value += swap_lanes(value, lane_indices(), distance);
+    return value;
+}
+
+// Magnitudes are compared as integers, so that a NaN wins and reaches the outputs.
+INLINE vf larger(vf a, vf b) { return blend((vi)a > (vi)b, a, b); }
+
+// The magnitude that is to be rounded to 127. That is the largest, unless WORD_LIMIT needs a larger one, as it may where an outlier
+// has made all the rotated inputs alike. The sums go from the farthest pair to the nearest, so they do not depend on LANES.
+INLINE float input_limit(const float *values, int inputs, int bits) {
+    vf largest = splat(1e-30f);
+    for (int first = 0; first < inputs; first += STEP_INPUTS) {
+        vf sizes[STEP_VECTORS];
+        UNROLL for (int i = 0; i < STEP_VECTORS; i++) largest = larger(sizes[i] = absolute(load(values + first + i * LANES)), largest);
+        if (bits == 8) continue;
+        UNROLL for (int count = STEP_VECTORS / 2; count; count /= 2) UNROLL for (int i = 0; i < count; i++) sizes[i] += sizes[i + count];
+        // Rounding may add a half to each of a word's inputs. One more covers the errors of float32.
+        largest = larger(word_sums(sizes[0]) * (127.f / (WORD_LIMIT - STEP_INPUTS / 4 - 1)), largest);
+    }
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) largest = larger(swap_lanes(largest, lane_indices(), distance), largest);
+    return largest[0];
+}
+
+INLINE void store_bytes(char *out, vi levels) {
+#if LANES == 8
+    const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)levels), _mm256_extracti128_si256((__m256i)levels, 1));
+    _mm_storel_epi64((void *)out, _mm_packs_epi16(words, words));
 #else
-    typedef int16_t Narrow VECTOR(2 * LANES);
+    typedef int8_t Bytes VECTOR(LANES);
+    *(Bytes *)out = __builtin_convertvector(levels, Bytes);
+#endif
+}
+
+INLINE void store_words(char *out, vi levels) {
+    typedef int16_t Words VECTOR(2 * LANES);
     const vi lanes = lane_indices();
     levels = (vi)blend(((lanes ^ lanes >> 1) & 1) != 0, swap_lanes((vf)levels, lanes, 3), (vf)levels);
-#endif
-    *(Narrow *)out = __builtin_convertvector(levels, Narrow);
+    *(Words *)out = __builtin_convertvector(levels, Words);
 }
 
 static void stage_group(const QuantJob *job, long row, int group) {
@@ -48,26 +81,32 @@ static void stage_group(const QuantJob *job, long row, int group) {
         *(vf *)(values + i) = load_some(x + i, MAX(present - i, 0), 0) * load(matrix->input_scales + first + i);
     rotate_group(values, inputs);
 
-    // Compared as integers, so that a NaN wins and reaches the outputs.
-    const vi lanes = lane_indices();
-    vi largest = (vi)splat(1e-30f), total = {0};
-    for (int i = 0; i < inputs; i += LANES) {
-        vi magnitude = *(vi *)(values + i) & 0x7fffffff;
-        largest = (vi)blend(magnitude > largest, (vf)magnitude, (vf)largest);
-    }
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-        vi other = (vi)swap_lanes((vf)largest, lanes, distance);
-        largest = (vi)blend(other > largest, (vf)other, (vf)largest);
-    }
-    const float limit = ((vf)largest)[0], inverse = 127 / limit;
+    const int bits = matrix->bits, row_bytes = staged_row_bytes(bits);
+    const float limit = input_limit(values, inputs, bits), inverse = 127 / limit;
     const long index = group * job->rows + row;
-    for (int i = 0; i < inputs; i += LANES) {
-        vi levels = round_to_int(load(values + i) * inverse);
-        store_staged(job->staged + index * STAGED_ROW_BYTES + i * STAGED_BYTES, levels);
-        total += levels;
+    char *staged = job->staged + index * row_bytes;
+    InputGroup *out = job->groups + index;
+    vi total = {0};
+    for (int step = 0; step < inputs / STEP_INPUTS; step++) {
+        vi step_total = {0};
+        UNROLL for (int j = 0; j < STEP_VECTORS; j++) {
+            const int i = step * STEP_INPUTS + j * LANES;
+            const vi levels = round_to_int(load(values + i) * inverse);
+            if (row_bytes == QUANT_GROUP) store_bytes(staged + i, levels);
+            else store_words(staged + 2 * i, levels);
+            step_total += levels;
+        }
+        total += step_total;
+#if !HAS_VNNI
+        if (bits == 8) continue;
+        const vu starts = (vu)round_to_int(word_sums(__builtin_convertvector(step_total, vf)) * (-QUANT_ZERO / 4));
+        out->word_starts[step] = (starts[0] & 0xffff) | starts[2] << 16;
+#endif
     }
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) total += (vi)swap_lanes((vf)total, lanes, distance);
-    job->groups[index] = (InputGroup){limit / 127, -QUANT_ZERO * (uint32_t)total[0]};
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) total += (vi)swap_lanes((vf)total, lane_indices(), distance);
+    out->scale = limit / 127;
+    // Where word_starts cancel QUANT_ZERO, this adds the weights' low 2 bits instead, which the words leave out.
+    out->start = (HAS_VNNI || bits == 8 ? -QUANT_ZERO : bits == 6 ? 0 : 2) * (uint32_t)total[0];
 }
 
 static void stage_task(const void *argument, int task, int thread) {
@@ -78,7 +117,7 @@ static void stage_task(const void *argument, int task, int thread) {
 
 void stage_quantized_inputs(QuantJob *job) {
     const long count = (long)job->rows * group_count(job->matrix);
-    const long staged_bytes = (count + 16) * STAGED_ROW_BYTES;  // AMX reads rows 16 at a time
+    const long staged_bytes = (count + 16) * staged_row_bytes(job->matrix->bits);  // AMX reads rows 16 at a time
     job->staged = get_scratch(job->pool, LINEAR_SCRATCH, staged_bytes + count * sizeof(InputGroup));
     job->groups = (InputGroup *)(job->staged + staged_bytes);
     job->stage_groups = MAX(MIN_TASK_GROUPS, CEIL_DIV(count, 4 * thread_count(job->pool)));

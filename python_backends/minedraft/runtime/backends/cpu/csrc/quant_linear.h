@@ -1,4 +1,4 @@
-// The definitions that quant_linear.c, quant_inputs.c and quant_amx.c share.
+// The definitions that the files of the quantised linear layer share.
 #pragma once
 
 #include "output_blocks.h"
@@ -9,19 +9,21 @@ _Static_assert(QUANT_OUTPUTS == BLOCK_OUTPUTS, "a task is one block of the layou
 // The most rows for one read of the weights.
 #define QUANT_BLOCK_ROWS 144
 
-// VNNI multiplies bytes. Other CPUs' byte multiply saturates, so there the inputs are staged as 16-bit words, and each
-// quad in the order 0, 2, 1, 3.
-#if HAS_VNNI
-#define STAGED_BYTES 1
-#else
-#define STAGED_BYTES 2
-#endif
-#define STAGED_ROW_BYTES (STAGED_BYTES * QUANT_GROUP)
+// Inputs are staged as bytes. For 8-bit weights without VNNI they are 16-bit words, with each quad in the order 0, 2, 1, 3.
+INLINE int staged_row_bytes(int bits) { return HAS_VNNI || bits < 8 ? QUANT_GROUP : 2 * QUANT_GROUP; }
+
+// Without VNNI, the products of weights of fewer than 8 bits are summed over a step in two 16-bit words: one for the first two
+// inputs of each quad, and one for the last two. A weight counts there as at most 32, so a word holds its sum if the magnitudes
+// of its inputs add up to at most this. Every CPU rounds inputs to this limit, so that all give the same bits.
+#define WORD_LIMIT (INT16_MAX / 32)
 
 // One group of one row of inputs.
 typedef struct {
     float scale;
-    int32_t start;  // the first value of its sums, which cancels the weights' QUANT_ZERO
+    int32_t start;  // the first value of its sums, which corrects for a constant in every weight
+#if !HAS_VNNI
+    int32_t word_starts[QUANT_GROUP / STEP_INPUTS];  // the first values of the two words of each step
+#endif
 } InputGroup;
 
 typedef struct {
@@ -32,7 +34,7 @@ typedef struct {
     int rows;
     int row_parts;       // how many tasks share a block of outputs
     int stage_groups;    // how many groups one task stages
-    char *staged;        // [groups][rows][STAGED_ROW_BYTES]
+    char *staged;        // [groups][rows][staged_row_bytes]
     InputGroup *groups;  // [groups][rows]
 } QuantJob;
 

@@ -16,8 +16,6 @@ typedef struct {
 #define ITSELF(level) level
 static const uint8_t levels_4[16] = {LEVELS_4(ITSELF)}, levels_5[16] = {LEVELS_5(ITSELF)};
 
-INLINE vf absolute(vf value) { return (vf)((vi)value & 0x7fffffff); }
-
 // Rounds the magnitudes of a quad, times `inverse`, to levels. Returns a byte for each: its level, or with 4 or 5 bits its index.
 INLINE vi nearest_levels(const vf *quad, vf inverse, int bits) {
     // With 4 or 5 bits, twice the magnitude is compared with the sum of two neighbouring levels.
@@ -44,7 +42,7 @@ INLINE vf search_scale(const vf *weights, int inputs, int bits) {
     }
     vf deviation;
     for (int i = 0; i < LANES; i++) deviation[i] = sqrtf(squares[i] / inputs);
-    const vf base = bits == 8 ? largest / 127 : bits == 6 ? largest / 124 : deviation / (bits == 5 ? 38.9f : 46.5f);
+    const vf base = bits == 8 ? largest / 127 : bits == 6 ? largest / 124 : deviation / (bits == 5 ? DEVIATION_5 : DEVIATION_4);
     const float low = bits == 8 ? 0.99f : bits == 6 ? 0.8f : 0.85f, high = bits >= 6 ? 1.02f : 1.2f;
     vf least_error = splat(INFINITY);
     for (int candidate = 0; candidate < (bits == 8 ? SCALE_CANDIDATES / 2 : SCALE_CANDIDATES); candidate++) {
@@ -66,7 +64,6 @@ INLINE vf search_scale(const vf *weights, int inputs, int bits) {
 
 // The inverse of decode_quad. The step must start zeroed.
 INLINE void encode_quad(char *step, int column, int quad, int bits, const vf *weights, vf inverse) {
-#define PLANE(index) (*(vu *)(step + (index) * PLANE_BYTES + 4 * column))
     vu levels = (vu)nearest_levels(weights, inverse, bits), negative = {0};
     UNROLL for (int i = 0; i < 4; i++) negative |= (vu)(weights[i] < 0) & 0xffu << 8 * i;
     const vu bytes = (vu)(((vb)levels ^ (vb)negative) - (vb)negative + QUANT_ZERO);
@@ -76,7 +73,7 @@ INLINE void encode_quad(char *step, int column, int quad, int bits, const vf *we
     else PLANE(quad / 2) |= (levels | (negative & (bits == 4 ? 0x08080808 : 0))) << 4 * (quad % 2);
     if (bits != 5) return;
     vu signs = (negative & 0x08040201) * 0x01010101 >> 24;  // a lane's 4 signs as adjacent bits
-    char *out = step + 4 * PLANE_BYTES + (quad * PLANE_BYTES + 4 * column) / 8;
+    char *out = quad_signs(step, column, quad);
     for (int i = 0; i < LANES; i += 2) out[i / 2] = signs[i] | signs[i + 1] << 4;
 }
 

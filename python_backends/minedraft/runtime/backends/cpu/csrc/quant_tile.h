@@ -1,0 +1,65 @@
+// A tile of a quantised linear layer: a few rows times one group of one block, with the integer sums in registers.
+// quant_vnni.c and quant_madd.c compute it, for CPUs with and without VNNI.
+#pragma once
+
+#include "quant_linear.h"
+
+#define BLOCK_PANELS (QUANT_OUTPUTS / LANES)  // vectors of outputs
+#define MAX_TILE_ROWS 6
+#define UNPACKED 0  // in place of `bits`: the weights that an earlier tile has decoded and saved
+
+typedef struct {
+    const char *scales, *steps;
+    char *unpacked;  // where to save the decoded weights, a plane for each quad, or NULL
+    const char *staged;
+    const InputGroup *groups;
+    float *sums;  // [rows][QUANT_OUTPUTS]
+    int inputs;
+    const char *ahead;  // what to prefetch
+    long ahead_stride;
+} QuantTile;
+
+// The most rows in a tile of a matrix of `bits` bits.
+INLINE int tile_rows(int bits) { return HAS_VNNI ? MAX_TILE_ROWS : bits == 8 ? 4 : 5; }
+// How many vectors of outputs fit in registers in a tile of `rows` rows.
+INLINE int tile_panels(int rows) { return LANES == 16 || rows == 1 ? BLOCK_PANELS : 2; }
+// Whether such a tile can be the first of several, which saves the decoded weights. Rows are divided evenly between tiles.
+INLINE int may_unpack(int rows, int bits) { return bits != UNPACKED && 2 * rows > tile_rows(bits); }
+
+INLINE int step_planes(int bits) { return bits == UNPACKED ? STEP_QUADS : bits; }
+// True for step_planes(bits) of a step's quads, evenly spread. A tile prefetches a plane at each.
+INLINE int prefetches_at(int quad, int bits) { return quad * step_planes(bits) / STEP_QUADS != (quad + 1) * step_planes(bits) / STEP_QUADS; }
+
+typedef vi TileSums[MAX_TILE_ROWS][BLOCK_PANELS];
+
+INLINE void start_tile(const QuantTile *tile, TileSums sums, int rows) {
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < tile_panels(rows); p++) sums[r][p] = splat_int(tile->groups[r].start);
+}
+
+// Adds the exact sums of tile_panels(rows) vectors of outputs, from `column` on, to the tile's float sums.
+INLINE void finish_tile(const QuantTile *tile, TileSums sums, int column, int rows) {
+    const int panels = tile_panels(rows);
+    float *out = tile->sums + column;
+    vf scales[BLOCK_PANELS];
+    UNROLL for (int p = 0; p < panels; p++) scales[p] = load_bf16(tile->scales + 2 * (column + p * LANES));
+    UNROLL for (int r = 0; r < rows; r++) {
+        const float input_scale = tile->groups[r].scale;
+        UNROLL for (int p = 0; p < panels; p++) add_group(out + r * QUANT_OUTPUTS + p * LANES, sums[r][p], scales[p], input_scale);
+    }
+}
+
+typedef void TileKernel(const QuantTile *tile, int rows);
+
+// The kernels, by the bits of the weights at `steps`.
+extern TileKernel *const tile_kernels[9];
+
+// Defines the TileKernel `name`, which calls compute(tile, column, rows, bits) with constants for `rows` and `bits`.
+#define TILE_KERNEL(name, compute, bits)                                                                           \
+    static void name(const QuantTile *tile, int rows) {                                                            \
+        _Pragma("GCC unroll 1") for (int column = 0; column < QUANT_OUTPUTS; column += tile_panels(rows) * LANES)  \
+            switch (rows) {                                                                                        \
+                TILE_CASE(1, compute, bits); TILE_CASE(2, compute, bits); TILE_CASE(3, compute, bits);             \
+                TILE_CASE(4, compute, bits); TILE_CASE(5, compute, bits); TILE_CASE(6, compute, bits);             \
+            }                                                                                                      \
+    }
+#define TILE_CASE(rows, compute, bits) case rows: if (rows <= tile_rows(bits)) compute(tile, column, rows, bits); break
