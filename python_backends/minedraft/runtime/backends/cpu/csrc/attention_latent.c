@@ -16,17 +16,11 @@ INLINE vf zip(vf a, vf b, int second) {
 #endif
 }
 
-#if LANES == 16 && !defined(__AVX512F__)
-#define UNROLL_LANES  // unrolling the emulated kernels would only make them slow to compile
-#else
-#define UNROLL_LANES _Pragma("GCC unroll 16")
-#endif
-
 INLINE void transpose(vf rows[LANES]) {
-    UNROLL_LANES for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    UNROLL_LONG for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vf zipped[LANES];
-        UNROLL_LANES for (int i = 0; i < LANES; i++) zipped[i] = zip(rows[i / 2], rows[i / 2 + LANES / 2], i % 2);
-        UNROLL_LANES for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+        UNROLL_LONG for (int i = 0; i < LANES; i++) zipped[i] = zip(rows[i / 2], rows[i / 2 + LANES / 2], i % 2);
+        UNROLL_LONG for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
     }
 }
 
@@ -45,12 +39,12 @@ INLINE void pack_latent_keys_of(const KvRange *range, int start, Row *panel, int
             const vi left = dim - d - (lane_indices() << paired), kept = paired ? (left > 1) | ((left > 0) & 0xffff) : left > 0;
             const long offset = d * dtype_bytes(dtype);
             vf words[LANES];
-            UNROLL_LANES for (int i = 0; i < LANES; i++) {
+            UNROLL_LONG for (int i = 0; i < LANES; i++) {
                 __builtin_prefetch(ahead[i] + offset, 0, 2);
                 words[i] = (vf)(kept & (vi)load_cached(keys[i] + offset, paired ? F32 : dtype));
             }
             transpose(words);
-            UNROLL_LANES for (int i = 0; i < LANES; i++) *(vf *)&panel[(d >> paired) + i][position - start] = words[i];
+            UNROLL_LONG for (int i = 0; i < LANES; i++) *(vf *)&panel[(d >> paired) + i][position - start] = words[i];
         }
     }
 }

@@ -45,7 +45,9 @@ INLINE void tile(const Job *job, int row, int panel, const char *ahead, long ahe
             UNROLL for (int p = 0; p < panels; p++) w[p] = load_half(weight + p * panel_bytes, half, dtype);
             UNROLL for (int r = 0; r < rows; r++) {
                 vf input = splat(((const float *)(x + r * stride))[half]);
-                UNROLL for (int p = 0; p < panels; p++) sums[r][p] = fmadd(w[p], input, sums[r][p]);
+                // Left to itself, clang spills the sums of the other types. In bfloat16, GCC's own order is the faster.
+                UNROLL for (int p = 0; p < panels; p++)
+                    sums[r][p] = dtype == BF16 ? fmadd(w[p], input, sums[r][p]) : fmadd_in_place(w[p], input, sums[r][p]);
             }
             __asm__("" ::: "memory");  // reloading the pair is cheaper than a spilled sum
         }

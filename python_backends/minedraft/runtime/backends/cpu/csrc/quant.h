@@ -15,8 +15,6 @@
 #ifdef ISA_AVX512_EMULATED
 #undef INLINE
 #define INLINE static __attribute__((noinline, unused))
-#undef UNROLL
-#define UNROLL
 #endif
 
 #define QUANT_OUTPUTS 64

@@ -5,17 +5,16 @@
 #define GROUP_VECTORS (QUANT_GROUP / LANES)
 #define STEP_VECTORS (STEP_INPUTS / LANES)
 #define MIN_TASK_GROUPS 16  // fewer are not worth waking a thread for
-#define UNROLL_GROUP _Pragma("GCC unroll 32")
 
 // The butterflies go from the nearest pair to the farthest, so the result does not depend on LANES.
 INLINE void hadamard(vf *values, int vectors) {
     const vi lanes = lane_indices();
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
         vf signs = blend((lanes & distance) != 0, splat(-1), splat(1));
-        UNROLL_GROUP for (int i = 0; i < vectors; i++) values[i] = fmadd(values[i], signs, swap_lanes(values[i], lanes, distance));
+        UNROLL_LONG for (int i = 0; i < vectors; i++) values[i] = fmadd(values[i], signs, swap_lanes(values[i], lanes, distance));
     }
     UNROLL for (int stage = 0; stage < __builtin_ctz(vectors); stage++)
-        UNROLL_GROUP for (int i = 0; i < vectors; i++) {
+        UNROLL_LONG for (int i = 0; i < vectors; i++) {
             if (i >> stage & 1) continue;
             vf low = values[i], high = values[i + (1 << stage)];
             values[i] = low + high;

@@ -29,7 +29,7 @@ INLINE vi nearest_levels(const vf *quad, vf inverse, int bits) {
     if (bits >= 6) return (vi)(bytes << (8 - bits));
     const uint8_t *levels = bits == 4 ? levels_4 : levels_5;
     vb indices = {0};
-    _Pragma("GCC unroll 16") for (int i = 1; i < 1 << (bits - 1); i++) indices -= (vb)((vb)bytes >= (uint8_t)(levels[i - 1] + levels[i]));
+    UNROLL_LONG for (int i = 1; i < 1 << (bits - 1); i++) indices -= (vb)((vb)bytes >= (uint8_t)(levels[i - 1] + levels[i]));
     return (vi)indices;
 }
 

@@ -26,7 +26,7 @@ typedef struct {
 static void philox(const NoiseKey *key, uint32_t first, uint32_t words[4][COUNTERS]) {
     for (uint32_t i = 0; i < COUNTERS; i++) {
         uint32_t a = first + i, b = key->position, c = key->choice, d = 0, low = key->seed_low, high = key->seed_high;
-        _Pragma("GCC unroll 10") for (int round = 0; round < 10; round++) {
+        UNROLL_LONG for (int round = 0; round < 10; round++) {
             uint64_t left = (uint64_t)a * 0xD2511F53, right = (uint64_t)c * 0xCD9E8D57;
             a = (uint32_t)(right >> 32) ^ b ^ low, b = right;
             c = (uint32_t)(left >> 32) ^ d ^ high, d = left;

@@ -21,7 +21,20 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+// UNROLL is for loops whose count is a constant of at most 8 after inlining, so that arrays of vectors become registers. UNROLL_LONG
+// allows 32.
+#ifdef ISA_AVX512_EMULATED
+// Unrolling the emulated kernels would only make them slow to compile.
+#define UNROLL
+#define UNROLL_LONG
+#elif defined(__clang__)
+// Given a count, clang unrolls before it inlines, and then leaves those arrays in memory.
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define UNROLL_LONG UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL_LONG _Pragma("GCC unroll 32")
+#endif
 #define LINE 64  // bytes in a cache line
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

@@ -5,8 +5,6 @@
 #ifdef ISA_AVX512_EMULATED
 #undef INLINE
 #define INLINE static __attribute__((noinline, unused))
-#undef UNROLL
-#define UNROLL
 #endif
 
 #define WORD_ROW_BYTES (4 * BLOCK_OUTPUTS)
@@ -91,7 +89,7 @@ INLINE void compute_tile(const WeightOnlyTile *tile, int column, int rows, int k
     const int step_words = STEP_INPUTS * (decoded ? 16 : low_bits(kind)) / 32;
     const int steps = tile->inputs / STEP_INPUTS, group_steps = tile->matrix->group / STEP_INPUTS;
     const char *codes = (decoded ? tile->decoded : tile->codes) + 4 * column, *x = tile->x->values;
-    // A narrow tile reads a part of each row of words, but prefetches consecutive lines, as in quant_linear.c.
+    // A narrow tile reads a part of each row of words, but prefetches consecutive lines, as in quant_madd.c.
     const char *ahead = tile->ahead + steps * step_words * tile->ahead_step * column / BLOCK_OUTPUTS;
     const long ahead_step = CEIL_DIV(tile->ahead_step, BLOCK_PANELS / panels);
     const uint8_t *table = tile->matrix->table;
