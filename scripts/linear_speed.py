@@ -37,11 +37,14 @@ def timer_of(kernels: str, precision: str, max_rows: int) -> Callable[[int], flo
     matrices = [pack(library, weight, precision, bits) for weight, bits in weights * LAYERS]
     x, y = torch.randn(2, max_rows * max(map(max, MATRICES)))
 
-    def seconds(rows: int) -> float:
-        time.sleep(0.02)  # the other sets' threads go to sleep
-        started = time.perf_counter()
+    def multiply(rows: int) -> None:
         for matrix in matrices:
             library.functions.md_linear(library.thread_pool, matrix.native, x.data_ptr(), rows, y.data_ptr(), 0)
+
+    def seconds(rows: int) -> float:
+        multiply(1)  # this set's threads wake, and the others' go to sleep
+        started = time.perf_counter()
+        multiply(rows)
         return time.perf_counter() - started
 
     return seconds
