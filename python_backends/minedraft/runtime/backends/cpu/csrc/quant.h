@@ -103,6 +103,7 @@ INLINE vf swap_lanes(vf value, vi lanes, int distance) {
 
 #endif
 
+// The bytes of LANES outputs in one plane, for the `step` and `column` that are in scope.
 #define PLANE(index) (*(vu *)(step + (index) * PLANE_BYTES + 4 * column))
 
 INLINE vi quad_nibbles(const char *step, int column, int quad) { return (vi)(PLANE(quad / 2) >> 4 * (quad % 2) & 0x0f0f0f0f); }

@@ -104,7 +104,7 @@ static void stage_group(const QuantJob *job, long row, int group) {
     }
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) total += (vi)swap_lanes((vf)total, lane_indices(), distance);
     out->scale = limit / 127;
-    // Where word_starts cancel QUANT_ZERO, this adds the weights' low 2 bits instead, which the words leave out.
+    // This cancels QUANT_ZERO, unless word_starts do. Then it adds the products of the weights' low 2 bits, which the words leave out.
     out->start = (HAS_VNNI || bits == 8 ? -QUANT_ZERO : bits == 6 ? 0 : 2) * (uint32_t)total[0];
 }
 

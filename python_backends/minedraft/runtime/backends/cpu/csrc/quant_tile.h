@@ -19,7 +19,7 @@ typedef struct {
     long ahead_stride;
 } QuantTile;
 
-// The most rows in a tile of a matrix of `bits` bits.
+// The most rows in a tile of a matrix of `bits` bits. Without VNNI, these are the fastest on Zen 3.
 INLINE int tile_rows(int bits) { return HAS_VNNI ? MAX_TILE_ROWS : bits == 8 ? 4 : 5; }
 // How many vectors of outputs fit in registers in a tile of `rows` rows.
 INLINE int tile_panels(int rows) { return LANES == 16 || rows == 1 ? BLOCK_PANELS : 2; }
