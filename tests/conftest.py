@@ -46,7 +46,8 @@ _SLOW_IDS = (
     "gpu/test_gpu_kernels.py",  # Triton's interpreter
     "gpu/test_padding.py",
     "engine/test_ranks.py",  # starts processes that import torch
-    "_emulated",  # each of these three compiles the kernels again
+    "_emulated",  # each of these four compiles the kernels again
+    "avx_vnni",
     "avx512_vnni",
     "avx512f",
     # These repeat a check over many models or loads, and each takes a second or two.

@@ -70,6 +70,18 @@ def test_logits_are_the_same_bits_in_any_pass(tiny_folders, tiny_oracle, monkeyp
     assert torch.equal(logits_in_passes(model, [1, 7, 40], beside=23), prefilled)  # in a batch
 
 
+@pytest.mark.parametrize("kernels", [name for name in supported_instruction_sets() if name.startswith("avx_vnni")])
+@pytest.mark.parametrize("quantization", [None, *ERRORS])
+def test_avx_vnni_gives_the_logits_of_avx2(tiny_folders, monkeypatch, kernels, quantization):
+    logits = []
+    for name in (kernels, "avx2"):
+        monkeypatch.setenv("MINEDRAFT_KERNELS", name)
+        model = load_worker(tiny_folders[0], dtype="bfloat16", quantization=quantization).model
+        assert f"native {name} kernels" in model.info.kernels
+        logits.append(logits_in_passes(model, [1, 5, 11, 40]))
+    assert torch.equal(*logits)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_keeps_no_original_matrix_and_stays_close_to_transformers(family, tmp_path):

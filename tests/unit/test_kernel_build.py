@@ -22,6 +22,8 @@ BF16 = f"{AVX512F} avx512_vnni avx512_bf16"
         ("GenuineIntel", f"{BF16} amx_tile amx_bf16 amx_int8", ["amx", "avx512_vnni", "avx512"]),
         ("GenuineIntel", BF16, ["avx512_vnni", "avx512"]),
         ("GenuineIntel", AVX512F, ["avx512f", "avx2"]),
+        ("GenuineIntel", f"{AVX2} avx_vnni", ["avx_vnni", "avx2"]),
+        ("AuthenticAMD", f"{BF16} avx_vnni", ["avx512", "avx512_vnni"]),
         ("AuthenticAMD", AVX2, ["avx2"]),
     ],
 )

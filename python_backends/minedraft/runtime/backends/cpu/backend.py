@@ -78,7 +78,7 @@ def best_cpu_backend(threads: int) -> Backend:
     supported = supported_instruction_sets()
     wanted = os.environ.get("MINEDRAFT_KERNELS", "")
     if wanted and wanted not in supported:
-        choose = "choose amx, avx512, avx512_vnni, avx512f, avx2 or torch"
+        choose = "choose amx, avx512, avx512_vnni, avx512f, avx_vnni, avx2 or torch"
         problem = "this CPU lacks those instructions" if wanted in INSTRUCTION_SETS else choose
         raise StartupError(f"MINEDRAFT_KERNELS={wanted}: {problem}.")
     candidates = [wanted] if wanted else [name for name in supported if not name.endswith("emulated")]

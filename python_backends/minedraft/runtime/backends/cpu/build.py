@@ -28,7 +28,9 @@ INSTRUCTION_SETS = {
     "avx512": (*_AVX512F, "avx512_bf16", "avx512_vnni"),
     "avx512_vnni": (*_AVX512F, "avx512_vnni"),
     "avx512f": _AVX512F,
+    "avx_vnni": (*_AVX2, "avx_vnni"),
     "avx2": _AVX2,
+    "avx_vnni_emulated": _AVX2,
     "avx512_emulated": _AVX2,
     "amx_emulated": _AVX2,
 }

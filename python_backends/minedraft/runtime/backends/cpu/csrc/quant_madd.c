@@ -6,22 +6,6 @@
 
 #if !HAS_VNNI
 
-// A narrow tile reads a part of each plane, but prefetches consecutive lines. On Zen 3 those arrive a quarter faster.
-typedef struct {
-    const char *next;
-    long stride;
-} TilePrefetcher;
-
-INLINE TilePrefetcher prefetcher_of(const QuantTile *tile, int column, int rows, int bits) {
-    const long skipped = tile->inputs / STEP_INPUTS * step_planes(bits) * tile->ahead_stride * column / QUANT_OUTPUTS;
-    return (TilePrefetcher){tile->ahead + skipped, CEIL_DIV(tile->ahead_stride, BLOCK_PANELS / tile_panels(rows))};
-}
-
-INLINE void prefetch_plane(TilePrefetcher *ahead, int rows) {
-    UNROLL for (int i = 0; i < tile_panels(rows) * (int)sizeof(vi); i += LINE) __builtin_prefetch(ahead->next + i, 0, 2);
-    ahead->next += ahead->stride;
-}
-
 // In each lane, adds the products of the even or `odd` weights of a quad and of its inputs, which are words at `x`.
 INLINE vi add_word_products(vi sums, vi weights, const char *x, int odd) {
     typedef uint16_t Words VECTOR(4 * LANES);

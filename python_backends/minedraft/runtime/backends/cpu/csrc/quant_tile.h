@@ -24,11 +24,27 @@ INLINE int tile_rows(int bits) { return HAS_VNNI ? MAX_TILE_ROWS : bits == 8 ? 4
 // How many vectors of outputs fit in registers in a tile of `rows` rows.
 INLINE int tile_panels(int rows) { return LANES == 16 || rows == 1 ? BLOCK_PANELS : 2; }
 // Whether such a tile can be the first of several, which saves the decoded weights. Rows are divided evenly between tiles.
-INLINE int may_unpack(int rows, int bits) { return bits != UNPACKED && 2 * rows > tile_rows(bits); }
+INLINE int may_unpack(int rows, int bits) { return bits != UNPACKED && bits < 8 && 2 * rows > tile_rows(bits); }
 
 INLINE int step_planes(int bits) { return bits == UNPACKED ? STEP_QUADS : bits; }
 // True for step_planes(bits) of a step's quads, evenly spread. A tile prefetches a plane at each.
 INLINE int prefetches_at(int quad, int bits) { return quad * step_planes(bits) / STEP_QUADS != (quad + 1) * step_planes(bits) / STEP_QUADS; }
+
+// A narrow tile reads a part of each plane, but prefetches consecutive lines. On Zen 3 those arrive a quarter faster.
+typedef struct {
+    const char *next;
+    long stride;
+} TilePrefetcher;
+
+INLINE TilePrefetcher prefetcher_of(const QuantTile *tile, int column, int rows, int bits) {
+    const long skipped = tile->inputs / STEP_INPUTS * step_planes(bits) * tile->ahead_stride * column / QUANT_OUTPUTS;
+    return (TilePrefetcher){tile->ahead + skipped, CEIL_DIV(tile->ahead_stride, BLOCK_PANELS / tile_panels(rows))};
+}
+
+INLINE void prefetch_plane(TilePrefetcher *ahead, int rows) {
+    UNROLL for (int i = 0; i < tile_panels(rows) * (int)sizeof(vi); i += LINE) __builtin_prefetch(ahead->next + i, 0, 2);
+    ahead->next += ahead->stride;
+}
 
 typedef vi TileSums[MAX_TILE_ROWS][BLOCK_PANELS];
 

@@ -1,14 +1,18 @@
 // Vector types and operations for each instruction set. The build defines one of:
-//   ISA_AVX2             8 lanes
-//   ISA_AVX512F          16 lanes
-//   ISA_AVX512_VNNI      ISA_AVX512F, with VNNI dot products
-//   ISA_AVX512           16 lanes, with BF16 and VNNI dot products
-//   ISA_AVX512_EMULATED  the AVX-512 layouts and tiles over scalar code, for tests on other CPUs
-//   ISA_AMX              ISA_AVX512, with the tiles of amx.h
-//   ISA_AMX_EMULATED     ISA_AVX512_EMULATED, with emulated tiles
+//   ISA_AVX2               8 lanes
+//   ISA_AVX_VNNI           ISA_AVX2, with VNNI dot products
+//   ISA_AVX_VNNI_EMULATED  ISA_AVX_VNNI with those emulated, for tests on other CPUs
+//   ISA_AVX512F            16 lanes
+//   ISA_AVX512_VNNI        ISA_AVX512F, with VNNI dot products
+//   ISA_AVX512             16 lanes, with BF16 and VNNI dot products
+//   ISA_AVX512_EMULATED    the AVX-512 layouts and tiles over scalar code, for tests on other CPUs
+//   ISA_AMX                ISA_AVX512, with the tiles of amx.h
+//   ISA_AMX_EMULATED       ISA_AVX512_EMULATED, with emulated tiles
 #pragma once
 
-#if defined(ISA_AVX512_VNNI)
+#if defined(ISA_AVX_VNNI) || defined(ISA_AVX_VNNI_EMULATED)
+#define ISA_AVX2
+#elif defined(ISA_AVX512_VNNI)
 #define ISA_AVX512F
 #elif defined(ISA_AMX)
 #define ISA_AVX512
@@ -53,10 +57,18 @@
 #define HAS_BF16_DOT 1
 #endif
 
-#if HAS_BF16_DOT || defined(ISA_AVX512_VNNI)
+#if HAS_BF16_DOT || defined(ISA_AVX512_VNNI) || defined(ISA_AVX_VNNI) || defined(ISA_AVX_VNNI_EMULATED)
 #define HAS_VNNI 1
 #else
 #define HAS_VNNI 0
+#endif
+
+// Adds VNNI's dot products of `a` and `b` to `sums`, unless VNNI is emulated. It is assembly, because with the intrinsics GCC
+// moves and spills the sums of a full tile. Without the prefix, the assembler would choose AVX-512's encoding.
+#if defined(__AVX512VNNI__)
+#define VNNI_IN_PLACE(name, sums, a, b) __asm__(name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#elif defined(ISA_AVX_VNNI)
+#define VNNI_IN_PLACE(name, sums, a, b) __asm__("%{vex%} " name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
 #endif
 
 #if defined(ISA_AMX) || defined(ISA_AMX_EMULATED)

@@ -73,9 +73,8 @@ INLINE vi add_products(vi sums, vi weights, const char *x, int kind) {
         return (vi)fmadd_in_place((vf)((vu)weights & 0xffff0000), (vf)splat_pair(x + 4), first);
 #endif
     }
-#ifdef __AVX512VNNI__
-    // Assembly, because with the intrinsic GCC moves and spills the sums of a full tile.
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(splat_pair(x)));
+#ifdef VNNI_IN_PLACE
+    VNNI_IN_PLACE("vpdpwssd", sums, weights, splat_pair(x));
     return sums;
 #else
     return in_register(dot_int16(weights, splat_pair(x), sums));  // or GCC reorders the additions, and spills
@@ -89,7 +88,7 @@ INLINE void compute_tile(const WeightOnlyTile *tile, int column, int rows, int k
     const int step_words = STEP_INPUTS * (decoded ? 16 : low_bits(kind)) / 32;
     const int steps = tile->inputs / STEP_INPUTS, group_steps = tile->matrix->group / STEP_INPUTS;
     const char *codes = (decoded ? tile->decoded : tile->codes) + 4 * column, *x = tile->x->values;
-    // A narrow tile reads a part of each row of words, but prefetches consecutive lines, as in quant_madd.c.
+    // A narrow tile reads a part of each row of words, but prefetches consecutive lines, as in quant_tile.h.
     const char *ahead = tile->ahead + steps * step_words * tile->ahead_step * column / BLOCK_OUTPUTS;
     const long ahead_step = CEIL_DIV(tile->ahead_step, BLOCK_PANELS / panels);
     const uint8_t *table = tile->matrix->table;
