@@ -1,9 +1,6 @@
-"""Which CPU cores share a NUMA node or a physical core, and the cores that workers should use.
+"""Reads the machine's NUMA nodes and physical cores, and chooses the cores that workers should use."""
 
-Linux puts a page on the node of the thread that first writes it. A worker is pinned before it packs its weights, so
-keeping its threads on one node keeps its memory there too.
-"""
-
+import functools
 from pathlib import Path
 
 from minedraft.machine import Device
@@ -18,6 +15,21 @@ def numa_nodes(cores: Cores, root: Path = SYSTEM_ROOT) -> list[Cores]:
     nodes = (_read_list(path).intersection(cores) for path in root.glob("node/node*/cpulist"))
     groups = [tuple(sorted(node)) for node in nodes if node]
     return sorted(groups, key=lambda group: (-len(group), group)) or [cores]
+
+
+@functools.cache
+def only_node(cores: Cores, root: Path = SYSTEM_ROOT) -> int | None:
+    """The node that has all of `cores`, or None. A machine with a single node gives None too."""
+    lists = list(root.glob("node/node*/cpulist"))
+    found = (int(path.parent.name.removeprefix("node")) for path in lists if _read_list(path).issuperset(cores))
+    return next(found, None) if len(lists) > 1 else None
+
+
+def node_memory(node: int, root: Path = SYSTEM_ROOT) -> tuple[int, int]:
+    """The bytes of a node that are free or hold page cache, and its total bytes."""
+    lines = map(str.split, (root / f"node/node{node}/meminfo").read_text().splitlines())
+    sizes = {words[2]: 1024 * int(words[3]) for words in lines if words}  # such as `Node 0 MemFree: 1024 kB`
+    return sizes["MemFree:"] + sizes["Active(file):"] + sizes["Inactive(file):"], sizes["MemTotal:"]
 
 
 def worker_cores(allowed: Cores, quota: float, ranks: int = 1, root: Path = SYSTEM_ROOT) -> tuple[Cores, Cores]:

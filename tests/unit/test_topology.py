@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from minedraft.topology import numa_nodes, rank_cores, worker_cores
+from minedraft.topology import numa_nodes, only_node, rank_cores, worker_cores
 
 ALL = tuple(range(16))
 
@@ -39,6 +39,11 @@ def two_sockets(tmp_path):
 )
 def test_a_worker_gets_physical_cores_of_one_node_within_the_quota(two_sockets, allowed, quota, ranks, expected):
     assert worker_cores(allowed, quota, ranks, two_sockets) == expected
+
+
+@pytest.mark.parametrize(("cores", "node"), [((0, 1, 9), 0), ((4, 15), 1), ((3, 4), None)])
+def test_cores_have_a_node_only_if_they_all_share_it(two_sockets, cores, node):
+    assert only_node(cores, two_sockets) == node
 
 
 def test_without_topology_files_every_core_is_used(tmp_path):

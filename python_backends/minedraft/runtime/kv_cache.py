@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from minedraft import machine
 from minedraft.checkpoints.architecture import KVCacheSpec
 from minedraft.checkpoints.recurrent import RecurrentSpec
 from minedraft.protocol import KVCacheGroup
@@ -66,7 +67,8 @@ def allocate_kv_cache(
     Spare blocks follow the group's own. Padding tokens write to the first, and the CPU kernels may read a whole vector
     past the end of a block. With `keys_by_slot`, keys have the same memory layout as values.
     """
-    arena = Arena()
+    # The other worker may be sizing its cache from the available memory, so only a small share of that is taken now.
+    arena = Arena(local_bytes=machine.available_memory() / 8)
     group_by_kind = {(group.recurrent, group.window): index for index, group in enumerate(groups)}
 
     def zeros(*shape: int, dtype: torch.dtype = dtype) -> Tensor:

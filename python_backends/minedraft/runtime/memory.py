@@ -8,13 +8,19 @@ import mmap
 
 import torch
 
+from minedraft.runtime import numa
+
 _CHUNK_BYTES = 256 << 20
 
 
 class Arena:
-    """Allocates zeroed tensors consecutively from large mappings. A page uses memory only once it is touched."""
+    """Allocates zeroed tensors consecutively from large mappings. A page uses memory only once it is touched.
 
-    def __init__(self) -> None:
+    On a machine with several NUMA nodes, up to `local_bytes` get their memory at once, on the worker's node.
+    """
+
+    def __init__(self, local_bytes: float = math.inf) -> None:
+        self._local_bytes = local_bytes
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -25,6 +31,8 @@ class Arena:
                 chunk.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(chunk, dtype=torch.uint8)
         taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
+        if size <= self._local_bytes and numa.allocate_locally(taken):
+            self._local_bytes -= size
         return taken.view(dtype).view(shape)
 
 
