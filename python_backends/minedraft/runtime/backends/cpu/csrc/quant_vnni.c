@@ -52,14 +52,14 @@ INLINE void add_steps(TileSums sums, const QuantTile *tile, int column, int rows
 // Like add_steps, for 8-bit weights on AVX-512. It is not unrolled, which on Zen 5 reads memory a tenth faster. With many rows,
 // the staged inputs and the float sums do not stay in the L1, so it prefetches this tile's sums and the next tile's inputs.
 INLINE void add_planes(TileSums sums, const QuantTile *tile, int rows) {
-    const char *plane = tile->steps, *x = tile->staged, *end = x + tile->inputs, *ahead = tile->ahead;
-    const long ahead_stride = tile->ahead_stride;
+    const char *plane = tile->steps, *x = tile->staged, *end = x + tile->inputs;
+    TilePrefetcher ahead = prefetcher_of(tile, 0, rows, 8);
     const char *next_x = x + rows * QUANT_GROUP, *float_sums = (const char *)tile->sums;
-    _Pragma("GCC unroll 1") for (; x < end; x += 4, plane += PLANE_BYTES, ahead += ahead_stride) {
+    _Pragma("GCC unroll 1") for (; x < end; x += 4, plane += PLANE_BYTES) {
         __builtin_prefetch(next_x, 0, 3);
         __builtin_prefetch(float_sums, 0, 3);
         next_x += 4 * MAX_TILE_ROWS, float_sums += 4 * MAX_TILE_ROWS;
-        UNROLL for (int i = 0; i < PLANE_BYTES; i += LINE) __builtin_prefetch(ahead + i, 0, 2);
+        prefetch_plane(&ahead, rows);
         vi weights[BLOCK_PANELS];
         UNROLL for (int p = 0; p < BLOCK_PANELS; p++) weights[p] = decode_quad(plane, p * LANES, 0, 8);
         add_quad(sums, 0, weights, x, rows);
