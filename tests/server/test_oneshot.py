@@ -66,9 +66,10 @@ def test_responses_are_freed_soon_and_only_by_threads_that_hold_the_gil(tiny_ser
 
 
 def test_only_refused_requests_do_not_pile_up(tiny_server, observed):
+    held = 0  # the peak, because the count is 0 just after each release
     for _ in range(100):
         assert tiny_server.generate(observed, text_input="hi", top_p=7)[0] == 400
-    held = read_report(tiny_server.server, observed)["held"]
+        held = max(held, read_report(tiny_server.server, observed)["held"])
     assert 0 < held <= 20
 
 
