@@ -145,6 +145,26 @@ def test_attention_has_the_same_bits_however_a_sequence_is_chunked(backend, dtyp
             start = end
 
 
+@pytest.mark.parametrize(("dtype", "bf16_products"), [(torch.bfloat16, 0), (torch.bfloat16, 1), (torch.float16, 0)])
+@pytest.mark.parametrize(("head_dim", "window"), [(64, 0), (128, 71), (96, 22)])
+def test_attention_has_the_same_bits_with_any_block_size(backend, dtype, bf16_products, head_dim, window):
+    """Blocks of 20 go through panels, and multiples of 16 are read directly. Unwritten slots hold NaN."""
+    backend = with_bf16_products(backend) if bf16_products else backend
+    lengths, new_tokens = [201, 150, 133, 65, 17, 2], [1, 2, 3, 5, 11, 1]
+
+    def outputs(block_size):
+        case = Case.of(lengths, new_tokens, KVCacheSpec(1, head_dim, window), 3, block_size)
+        torch.manual_seed(0)
+        case.qkv = [torch.randn_like(qkv) for qkv in case.qkv]
+        cache = case.cache(backend, dtype)
+        case.store_first_pass(cache)
+        return case.run(backend, cache, list(zip(case.cuts, lengths, strict=True)))
+
+    expected = outputs(20)
+    for block_size in (16, 32, 48, 128):
+        assert torch.equal(outputs(block_size), expected), block_size
+
+
 @pytest.mark.parametrize("bf16_products", [False, True])
 @pytest.mark.parametrize("part", ["key", "value"])
 def test_a_nan_reaches_exactly_the_queries_that_see_it(backend, part, bf16_products):

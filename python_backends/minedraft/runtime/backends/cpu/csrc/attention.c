@@ -2,7 +2,7 @@
 //
 // It computes all the span's scores, chunk by chunk, and then the softmax weights and the weighted values. An online
 // softmax would save the buffer of scores, but would round differently.
-#include "attention.h"
+#include "attention_direct.h"
 
 #include <math.h>
 
@@ -102,15 +102,19 @@ INLINE void compute_scores(const Job *job, SpanState *s, int paired) {
     const int words = ROUND_UP(job->attention->head_dim, term_alignment(paired)) >> paired;
     Row *scores = s->scores;
     for (int start = s->range.first / CHUNK * CHUNK; start < s->range.end; start += CHUNK, scores += s->padded) {
-        if (!s->direct) (is_latent(job->attention) ? pack_latent_keys : pack_keys)(&s->range, start, s->panel);
+        DirectChunk chunk;
+        if (s->direct) start_chunk(&chunk, &s->range, start, 0, s->tiles);
+        else (is_latent(job->attention) ? pack_latent_keys : pack_keys)(&s->range, start, s->panel);
         for (int tile = 0, low = 0, high; tile < s->tiles; tile++, low = high) {
             high = tile_start(s, tile + 1, paired);
-            const int columns = MIN(CHUNK, s->queries[high - 1].end - start);
-            if (columns <= 0 || s->queries[low].first >= start + CHUNK) continue;
-            if (s->direct) multiply_keys(&s->range, start, s->inputs, job->query_words, s->count, scores);
-            else multiply_panel(s->inputs + low * job->query_words, job->query_words, high - low, s->panel, words, columns, scores + low, 0, paired);
+            const int first = MAX(0, s->queries[low].first - start), end = MIN(CHUNK, s->queries[high - 1].end - start);
+            if (first >= end) continue;
+            const float *x = s->inputs + low * job->query_words;
+            if (s->direct) multiply_keys(&chunk, &(DirectTile){high - low, first, end, x, job->query_words, scores + low});
+            else multiply_panel(x, job->query_words, high - low, s->panel, words, end, scores + low, 0, paired);
             for (int q = low; q < high; q++) mask_scores(job->attention, &s->queries[q], start, scores[q], paired);
         }
+        if (s->direct) finish_chunk(&chunk);
     }
 }
 
@@ -121,18 +125,21 @@ INLINE void sum_values(const Job *job, SpanState *s, int paired) {
     const Row *scores = s->scores;
     memset(s->sums, 0, job->slices * s->padded * sizeof(Row));
     for (int start = s->range.first / CHUNK * CHUNK; start < s->range.end; start += CHUNK, scores += s->padded) {
-        if (!s->direct) pack_values(&s->range, start, s->panel);
+        DirectChunk chunk;
+        if (s->direct) start_chunk(&chunk, &s->range, start, 1, s->tiles);
+        else pack_values(&s->range, start, s->panel);
         for (int tile = 0, low = 0, high; tile < s->tiles; tile++, low = high) {
             high = tile_start(s, tile + 1, paired);
             const int first = MAX(0, s->queries[low].first - start), end = MIN(CHUNK, s->queries[high - 1].end - start);
             if (first >= end) continue;
             for (int q = low; q < high; q++) softmax_weights(&s->queries[q], scores[q], scale, s->weights[q - low], paired);
             const int word = first / alignment * alignment >> paired, words = (ROUND_UP(end, alignment) >> paired) - word;
-            if (s->direct) multiply_values(&s->range, start, s->weights[0], CHUNK, s->count, s->sums);
+            if (s->direct) multiply_values(&chunk, &(DirectTile){high - low, first, end, s->weights[0], CHUNK, s->sums + low, s->padded});
             else for (int slice = 0; slice < job->slices; slice++)
                 multiply_panel(&s->weights[0][word], CHUNK, high - low, s->panel + slice * CHUNK + word, words,
                                MIN(CHUNK, a->head_dim - slice * CHUNK), s->sums + slice * s->padded + low, 1, paired);
         }
+        if (s->direct) finish_chunk(&chunk);
     }
 }
 
@@ -143,7 +150,7 @@ INLINE int attend_span(const Job *job, Span span, int kv_head, int thread, int p
     SpanState s;
     s.count = span.count, s.tiles = CEIL_DIV(span.count, tile_queries(paired));
     s.padded = uses_amx(paired) ? s.tiles * AMX_ROWS : s.count;
-    s.direct = reads_directly(a, span.count, paired);
+    s.direct = reads_directly(a, s.tiles, paired);
     s.panel = job->workspaces + thread * job->workspace_rows;
     s.weights = s.panel + job->slices * CHUNK;
     s.inputs = s.weights[AMX_ROWS];

@@ -1,7 +1,8 @@
 // The two matrix products of attention, over one chunk of positions.
 //
 // A chunk's keys or values are first copied from their blocks into a panel, which all the queries of a task then read
-// from the L1 cache. Operands are 32-bit words: a float, or with `paired` two consecutive bfloat16 terms of a sum.
+// from the L1 cache. attention_direct.h does without the copy, where it can.
+// Operands are 32-bit words: a float, or with `paired` two consecutive bfloat16 terms of a sum.
 // Chunks and pairs are aligned to absolute positions, so a query's sums have the same order in any batch.
 #pragma once
 
@@ -37,14 +38,6 @@ void pack_values(const KvRange *range, int start, Row *panel);
 void multiply_panel(const float *x, long x_stride, int queries, const Row *panel, int words, int columns, Row *sums, int accumulate,
                     int paired);
 
-// Whether the products can skip the panels, for a span of this many queries.
-INLINE int reads_directly(const Attention *a, int queries, int paired) {
-    return queries <= VECTOR_TILE_QUERIES && !uses_amx(paired) && !is_latent(a) && a->dtype != F32 && a->block_size % LANES == 0 && a->head_dim % (4 * LANES) == 0;
-}
-// Like pack_keys or pack_values followed by multiply_panel. Values are added to sums[slices][queries].
-void multiply_keys(const KvRange *range, int start, const float *x, long x_stride, int queries, Row *sums);
-void multiply_values(const KvRange *range, int start, const float *x, long x_stride, int queries, Row *sums);
-
 INLINE vf pair_up(vf low, vf high) { return (vf)((vu)low >> 16 | (vu)high); }
 
 // The offset in bytes of a position's slot, where a slot is `slot_elements` from the next.
@@ -56,36 +49,12 @@ INLINE long slot_offset(const KvRange *range, int position, long slot_elements, 
 
 // Returns the address to prefetch while `position` is read: the same place in the next chunk. After a task's keys come
 // its values, and after those the next task's keys, which are usually the next head's.
-INLINE const char *address_ahead(const KvRange *range, int position, int of_values, int dtype) {
+INLINE const char *address_ahead(const KvRange *range, int position, int of_values, long slot_elements, int dtype) {
     const Attention *a = range->attention;
-    if (position + CHUNK < range->end) return (of_values ? a->values : a->keys) + slot_offset(range, position + CHUNK, of_values ? a->head_dim : 1, dtype);
+    if (position + CHUNK < range->end) return (of_values ? a->values : a->keys) + slot_offset(range, position + CHUNK, slot_elements, dtype);
     const int wrapped = range->first / CHUNK * CHUNK + position % CHUNK;
     const char *next = of_values ? a->keys + block_offset(a, 0, 1) * dtype_bytes(dtype) : a->values;
-    return next + slot_offset(range, MAX(wrapped, range->first), of_values ? a->head_dim : 1, dtype);
-}
-
-// Where the value of each position of a chunk is, and what to prefetch with it. low..high is the padded range.
-typedef struct {
-    const char *rows[CHUNK], *ahead[CHUNK];
-    int low, high;
-} ValueRows;
-
-// `zeros` is room for one value and one more vector.
-INLINE ValueRows find_value_rows(const KvRange *range, int start, char *zeros, int dtype, int paired) {
-    const Attention *a = range->attention;
-    const long row_bytes = a->head_dim * dtype_bytes(dtype), alignment = term_alignment(paired);
-    const int first = MAX(0, range->first - start), end = MIN(CHUNK, range->end - start);
-    ValueRows out;
-    for (int i = first, stop; i < end;) {
-        stop = MIN(end, i + a->block_size - (start + i) % a->block_size);
-        const char *row = a->values + slot_offset(range, start + i, a->head_dim, dtype), *ahead = address_ahead(range, start + i, 1, dtype);
-        for (; i < stop; i++, row += row_bytes, ahead += row_bytes) out.rows[i] = row, out.ahead[i] = ahead;
-    }
-    out.low = first / alignment * alignment, out.high = ROUND_UP(end, alignment);
-    if (out.low < first || out.high > end) memset(zeros, 0, row_bytes + LANES * dtype_bytes(dtype));
-    for (int i = out.low; i < first; i++) out.rows[i] = out.ahead[i] = zeros;
-    for (int i = end; i < out.high; i++) out.rows[i] = out.ahead[i] = zeros;
-    return out;
+    return next + slot_offset(range, MAX(range->first, MIN(wrapped, range->end - 1)), slot_elements, dtype);
 }
 
 // Sums in vector registers, for some queries by as many vectors as fit.

@@ -6,7 +6,7 @@ INLINE void pack_keys_of(const KvRange *range, int start, Row *panel, int dtype,
     const long dim = a->head_dim, stride = a->block_size * dtype_bytes(dtype);
     for (int position = MAX(start, range->first), count; position < MIN(start + CHUNK, range->end); position += count) {
         count = MIN(LANES - position % LANES, a->block_size - position % a->block_size);
-        const char *keys = a->keys + slot_offset(range, position, 1, dtype), *ahead = address_ahead(range, position, 0, dtype);
+        const char *keys = a->keys + slot_offset(range, position, 1, dtype), *ahead = address_ahead(range, position, 0, 1, dtype);
         float *out = &panel[0][position - start];
         for (long d = 0; d < dim; d += 2, keys += 2 * stride, ahead += 2 * stride, out += paired ? CHUNK : 2 * CHUNK) {
             __builtin_prefetch(ahead, 0, 2);
@@ -19,6 +19,30 @@ INLINE void pack_keys_of(const KvRange *range, int start, Row *panel, int dtype,
     }
     if (uses_amx(paired))
         for (long word = CEIL_DIV(dim, 2); word % AMX_ROWS; word++) memset(panel[word], 0, sizeof(Row));
+}
+
+// Where the value of each position of a chunk is, and what to prefetch with it. low..high is the padded range.
+typedef struct {
+    const char *rows[CHUNK], *ahead[CHUNK];
+    int low, high;
+} ValueRows;
+
+// `zeros` is room for one value and one more vector.
+INLINE ValueRows find_value_rows(const KvRange *range, int start, char *zeros, int dtype, int paired) {
+    const Attention *a = range->attention;
+    const long row_bytes = a->head_dim * dtype_bytes(dtype), alignment = term_alignment(paired);
+    const int first = MAX(0, range->first - start), end = MIN(CHUNK, range->end - start);
+    ValueRows out;
+    for (int i = first, stop; i < end;) {
+        stop = MIN(end, i + a->block_size - (start + i) % a->block_size);
+        const char *row = a->values + slot_offset(range, start + i, a->head_dim, dtype), *ahead = address_ahead(range, start + i, 1, a->head_dim, dtype);
+        for (; i < stop; i++, row += row_bytes, ahead += row_bytes) out.rows[i] = row, out.ahead[i] = ahead;
+    }
+    out.low = first / alignment * alignment, out.high = ROUND_UP(end, alignment);
+    if (out.low < first || out.high > end) memset(zeros, 0, row_bytes + LANES * dtype_bytes(dtype));
+    for (int i = out.low; i < first; i++) out.rows[i] = out.ahead[i] = zeros;
+    for (int i = end; i < out.high; i++) out.rows[i] = out.ahead[i] = zeros;
+    return out;
 }
 
 INLINE void pack_values_of(const KvRange *range, int start, Row *panel, int dtype, int paired) {

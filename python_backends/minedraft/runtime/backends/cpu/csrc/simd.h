@@ -107,7 +107,12 @@ INLINE uint16_t float_to_bf16(float value) {
 
 INLINE vf fmadd(vf a, vf b, vf sum) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE vf load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
-INLINE vf load_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
+// A load can broadcast, so this takes one vector instruction, where widening and shifting take two.
+INLINE vf load_bf16(const void *p) {
+    const __m256i high_halves = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,
+                                                 -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+    return (vf)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(p)), high_halves);
+}
 INLINE vi dot_int16(vi a, vi b, vi sum) { return sum + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE vf maximum(vf a, vf b) { return _mm256_max_ps(a, b); }
 
