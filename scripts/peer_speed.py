@@ -2,7 +2,8 @@
 """Compare running servers that serve the same model, in interleaved runs of the same prompts.
 
 The loads are 1, 4 and 16 concurrent requests, with prompts of at most 128 tokens and 64 output tokens, and `prefill`,
-with prompts of about 700 tokens and one output token. Decoding is greedy. Start every server without prefix caching.
+with prompts of about 700 tokens and one output token. `long` runs only if it is named: one request with 4,000 prompt
+tokens and 64 output tokens. Decoding is greedy. Start every server without prefix caching.
 """
 
 import argparse
@@ -11,13 +12,15 @@ import sys
 from collections import defaultdict
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from transformers import AutoTokenizer
 
-from minedraft.bench.load import Sender, minedraft_sender, peer_sender, run_load
+from minedraft.bench.load import Sender, Timing, minedraft_sender, peer_sender, run_load
 from minedraft.bench.report import median_and_range, table
-from minedraft.bench.workload import Case, Prompt, Workload, load_prompts
+from minedraft.bench.workload import Case, Prompt, Workload, load_prompts, tokenize_prompt
+from minedraft.prompt_files import read_prompts
 from minedraft.settings import DEFAULT_MODEL
 from minedraft_client import AsyncClient
 
@@ -33,7 +36,9 @@ class Load:
         return Workload(dataset, self.output_tokens, 0.0, None, *self.prompt_tokens, 0)
 
 
-LOADS = {"1": Load(1, 2), "4": Load(4, 4), "16": Load(16, 16), "prefill": Load(1, 2, 1, (650, 750))}
+DEFAULT_LOADS = {"1": Load(1, 2), "4": Load(4, 4), "16": Load(16, 16), "prefill": Load(1, 2, 1, (650, 750))}
+LONG = Load(1, 1, 64, (4000, 4000))
+LOADS = DEFAULT_LOADS | {"long": LONG}
 WARM_UP = Load(4, 4, 8)
 
 
@@ -47,14 +52,29 @@ class Server:
     def parse(cls, text: str) -> "Server":
         name, _, rest = text.partition("=")
         url, _, loads = rest.partition("@")
-        server = cls(name, url, loads.split(",") if loads else list(LOADS))
+        server = cls(name, url, loads.split(",") if loads else list(DEFAULT_LOADS))
         if not url or not LOADS.keys() >= set(server.loads):
             raise argparse.ArgumentTypeError(f"write NAME=URL or NAME=URL@LOADS, with loads from {','.join(LOADS)}")
         return server
 
 
-async def tokens_per_second(server: Server, load: Load, prompts: list[Prompt]) -> float:
-    """Returns output tokens a second, or prompt tokens a second if each request has one output token."""
+def long_prompts(dataset: str, tokenizer: Any, count: int) -> list[Prompt]:
+    """Joins all of a dataset's prompts, since few are long, and asks for summaries of evenly spaced parts."""
+    texts = (record.prompt for record in read_prompts(dataset) if record.prompt)
+    text = "\n\n".join(each if isinstance(each, str) else each[0]["content"] for each in texts)
+    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def prompt(part: list[int]) -> Prompt:
+        return tokenize_prompt(f"{tokenizer.decode(part)}\n\nSummarise the text above.", tokenizer)
+
+    length = LONG.prompt_tokens[0] - prompt([]).tokens
+    if len(tokens) < length:
+        sys.exit(f"{dataset} has {len(tokens)} tokens in all, and the load `long` needs {length}.")
+    starts = ((len(tokens) - length) * index // count for index in range(count))
+    return [prompt(tokens[start : start + length]) for start in starts]
+
+
+async def send_load(server: Server, load: Load, prompts: list[Prompt]) -> list[Timing]:
     workload = load.workload("")
     send: Sender
     async with AsyncExitStack() as stack:
@@ -63,9 +83,19 @@ async def tokens_per_second(server: Server, load: Load, prompts: list[Prompt]) -
         else:
             session = await stack.enter_async_context(aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()))
             send = await peer_sender(session, server.url, workload)
-        timings = await run_load(send, Case(server.name, concurrency=load.concurrency), prompts, 0)
+        return await run_load(send, Case(server.name, concurrency=load.concurrency), prompts, 0)
+
+
+def tokens_per_second(name: str, prompts: list[Prompt], timings: list[Timing]) -> dict[str, float]:
+    """Returns a load's rates by column. Prefill counts prompt tokens, and the others count output tokens."""
+    if LOADS[name] is LONG:
+        (prompt,), (timing,) = prompts, timings
+        return {
+            "long prefill": prompt.tokens / (timing.first_token - timing.sent),
+            "long decoding": (timing.tokens - 1) / (timing.last_token - timing.first_token),
+        }
     seconds = max(each.last_token for each in timings) - min(each.sent for each in timings)
-    return sum(each.tokens for each in (prompts if load.output_tokens == 1 else timings)) / seconds
+    return {name: sum(each.tokens for each in (prompts if LOADS[name].output_tokens == 1 else timings)) / seconds}
 
 
 def summary(rates: list[float]) -> str:
@@ -88,23 +118,28 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(flags.tokenizer)
 
     def prompts_of(load: Load, runs: int) -> list[Prompt]:
+        if load is LONG:
+            return long_prompts(flags.dataset, tokenizer, runs)
         return load_prompts(load.workload(flags.dataset), tokenizer, runs * load.prompts_per_run, 1024)
 
     for server in flags.servers:
-        asyncio.run(tokens_per_second(server, WARM_UP, prompts_of(WARM_UP, 1)))
+        asyncio.run(send_load(server, WARM_UP, prompts_of(WARM_UP, 1)))
     rates: dict[tuple[str, str], list[float]] = defaultdict(list)
-    prompts = {name: prompts_of(load, flags.repeats) for name, load in LOADS.items()}
+    loads = {name: load for name, load in LOADS.items() if any(name in server.loads for server in flags.servers)}
+    prompts = {name: prompts_of(load, flags.repeats) for name, load in loads.items()}
     for repeat in range(flags.repeats):
-        for name, load in LOADS.items():
+        for name, load in loads.items():
             # Each repeat has other prompts, and reverses the order of the servers.
-            start = repeat * load.prompts_per_run
+            sent = prompts[name][repeat * load.prompts_per_run :][: load.prompts_per_run]
             for server in flags.servers[:: -1 if repeat % 2 else 1]:
                 if name in server.loads:
-                    run = tokens_per_second(server, load, prompts[name][start : start + load.prompts_per_run])
-                    rates[server.name, name].append(rate := asyncio.run(run))
-                    print(f"run {repeat + 1}, load {name}: {server.name} {rate:.1f}", file=sys.stderr)
-    rows = [[server.name, *(summary(rates[server.name, name]) for name in LOADS)] for server in flags.servers]
-    print(table(("tokens/s", *LOADS), rows))
+                    timings = asyncio.run(send_load(server, load, sent))
+                    for column, rate in tokens_per_second(name, sent, timings).items():
+                        rates[server.name, column].append(rate)
+                        print(f"run {repeat + 1}, load {column}: {server.name} {rate:.1f}", file=sys.stderr)
+    columns = list(dict.fromkeys(column for _, column in rates))
+    rows = [[server.name, *(summary(rates[server.name, column]) for column in columns)] for server in flags.servers]
+    print(table(("tokens/s", *columns), rows))
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def load_prompts(workload: Workload, tokenizer: Any, count: int, context: int) -
     prompts: list[Prompt] = []
     for record in filter(lambda record: record.prompt, records):
         try:
-            prompt = _tokenize(record.prompt, tokenizer)
+            prompt = tokenize_prompt(record.prompt, tokenizer)
         except Exception as error:  # a chat template may raise anything
             raise MineDraftError(f"{workload.dataset}: {record.place} cannot be tokenized: {error}") from None
         if workload.min_prompt_tokens <= prompt.tokens <= longest:
@@ -82,7 +82,8 @@ def load_prompts(workload: Workload, tokenizer: Any, count: int, context: int) -
     return [prompts[index % len(prompts)] for index in range(count)]
 
 
-def _tokenize(content: str | list[dict[str, Any]], tokenizer: Any) -> Prompt:
+def tokenize_prompt(content: str | list[dict[str, Any]], tokenizer: Any) -> Prompt:
+    """Counts the tokens of a prompt, and makes it a conversation if the model has a chat template."""
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
