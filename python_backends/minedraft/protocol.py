@@ -53,6 +53,7 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
     temperature: float = 0.0
     seed: int = 0  # unsigned, 64 bits
     choice: int = 0  # which of the request's n choices this sequence is
+    position_offset: int = 0  # added to a position for its noise, by a drafter that sees a truncated prompt
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0

@@ -44,6 +44,14 @@ def test_sampling_equals_torch_and_the_cpu_kernel(kernel_device, size):
     torch.testing.assert_close(confidence.cpu(), expected_confidence, atol=0, rtol=1e-4)
 
 
+def test_a_position_offset_gives_the_noise_of_the_later_position(kernel_device):
+    scores, plain = torch.zeros(24, 259), samplings(24)
+    shifted = [msgspec.structs.replace(each, position_offset=100 * row) for row, each in enumerate(plain)]
+    expected = sample(torch_backend(), scores.clone(), plain, [7 + 100 * row for row in range(24)])[0]
+    for backend, device in ((triton_backend(), kernel_device), (torch_backend(), "cpu")):
+        assert sample(backend, scores.clone().to(device), shifted, [7] * 24)[0].tolist() == expected.tolist()
+
+
 def test_the_noise_itself_agrees_to_rounding(kernel_device):
     """Between two tokens of equal score, the confidence is the sigmoid of the difference in noise."""
     keys = ints([[1, -1 - row, -1, row, 0] for row in range(100)])

@@ -213,3 +213,28 @@ def test_noisy_calls_with_one_request_do_not_make_a_full_batch_seem_dear():
         learner.observe(one, 0.0025 * noise.lognormvariate(0, 0.25), overlap=0)
         predicted.append(learner.profile.seconds(full))
     assert max(predicted) < 0.004
+
+
+@pytest.mark.parametrize(
+    ("mode", "device", "method", "truncates"),
+    [
+        ("auto", "cpu:0-1", "draft_model", True),
+        ("auto", "cpu:2-3", "draft_model", False),
+        ("auto", "cpu:0-1", "ngram", False),
+        ("sequential", "cpu:0-1", "draft_model", False),
+    ],
+)
+def test_auto_truncates_a_long_prompt_for_a_draft_model_on_shared_cores(mode, device, method, truncates):
+    # A 1.7B target and a 135M drafter on two cores. Prefilling this whole prompt costs more than drafts save.
+    verifier = SimulatedWorker(CostProfile([(1, 0.07), (4, 0.08), (128, 1.6)]), "cpu:0-1").info()
+    drafter = SimulatedWorker(CostProfile([(1, 0.005), (128, 0.15)]), device).info()
+    settings, infos = EngineSettings(mode=mode), (verifier, msgspec.structs.replace(drafter, method=method))
+    scheduler = Scheduler(settings, *infos)
+    planner = Planner(settings, scheduler, *infos)
+    scheduler.add(sequence := Sequence(list(range(4000)), 4064))
+    scheduler.admit()
+    sequence.tokens.append(0)
+    sequence.target.num_computed = sequence.target.num_scheduled = 4000
+    call = scheduler.schedule_draft(planner.plan())
+    assert sequence.num_omitted == (3456 if truncates else 0)
+    assert not truncates or call.command.update.new_requests[0].tokens == [*range(256), *range(3712, 4000), 0]

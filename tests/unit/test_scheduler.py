@@ -21,6 +21,7 @@ from minedraft.engine.inputs.parameters import SamplingParameters
 from minedraft.engine.outputs.request import Request, ServedModel
 from minedraft.errors import CancelledError, WorkerError, WorkerLostError
 from minedraft.protocol import MAX_DRAFT_TENSORS, HiddenStateSpec, KVCacheGroup, WorkerInfo
+from minedraft.scheduling import draft_truncation
 from minedraft.scheduling.cache.block_pool import NO_BLOCK
 from minedraft.scheduling.prediction import Prediction
 from minedraft.scheduling.step import Mode, Plan
@@ -38,6 +39,7 @@ plans = st.builds(
     k=st.integers(1, 4),
     budget=st.sampled_from([None, None, lambda _tokens, rows, _survivals: rows]),
     prefill_ratio=st.sampled_from([0.0, 4.0]),
+    prefill_per_token=st.sampled_from([math.inf, 0.5]),
 )
 windows = st.sampled_from([(), (), (0, WINDOW), (WINDOW,)])
 
@@ -180,6 +182,7 @@ class EngineMachine(RuleBasedStateMachine):
             SEEN["two draft tensors"] += len(call.tensors) == 2
             for sequence, drafts in zip(call.sequences, call.drafts, strict=True):
                 SEEN["drafts after a prefix hit"] += bool(drafts and sequence.cached_tokens)
+                SEEN["drafts from a truncated prompt"] += bool(drafts and sequence.truncated)
                 SEEN["drafts after preemption"] += bool(drafts and sequence.preemptions)
         SEEN["block left the window"] += any(
             NO_BLOCK in table for sequence in self.scheduler.running for table in sequence.target.block_tables
@@ -260,11 +263,15 @@ EVENTS = [
 
 @pytest.mark.parametrize(
     ("machine", "more_events"),
-    [(EngineMachine, ["two in flight, ahead", "right guess", "two draft tensors"]), (HeadMachine, [])],
+    [
+        (EngineMachine, ["two in flight, ahead", "right guess", "two draft tensors", "drafts from a truncated prompt"]),
+        (HeadMachine, []),
+    ],
     ids=["draft model", "draft head"],
 )
 def test_any_interleaving_gives_the_targets_tokens_and_keeps_the_invariants(machine, more_events, monkeypatch):
     monkeypatch.setattr(drafter_client, "_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(draft_truncation, "_MIN_KEPT_TOKENS", 4)
     SEEN.clear()
     # Shrinking would take many minutes here.
     run_state_machine_as_test(

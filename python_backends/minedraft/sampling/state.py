@@ -101,7 +101,7 @@ class SamplingStates:
             random = given.temperature > 0
             filters = (given.min_p, given.top_k, given.top_p) if random else (0.0, 0, 1.0)
             penalties = given.repetition_penalty, given.frequency_penalty, given.presence_penalty
-            keys.append((random, given.seed & 0xFFFFFFFF, given.seed >> 32, 0, given.choice))
+            keys.append((random, given.seed & 0xFFFFFFFF, given.seed >> 32, given.position_offset, given.choice))
             if has_penalties := penalties != (1, 0, 0):
                 self._count_tokens(slot, request.tokens, given.prompt_length)
             if matcher := _matcher(given):

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from minedraft.protocol import DraftCommand, DraftOutput, DraftRow, Forwarded, WorkerInfo
 from minedraft.scheduling.cache.manager import KVCacheManager
-from minedraft.scheduling.sequence import Drafts, Sequence
+from minedraft.scheduling.draft_truncation import drafter_view, omitted_positions, truncated
+from minedraft.scheduling.sequence import Drafts, KVState, Sequence
 from minedraft.scheduling.step import DraftCall, Plan, VerifyCall
 
 # When every draft is accepted, the drafter lacks the KV of its last draft and of the verifier's token.
@@ -33,6 +34,9 @@ class DraftScheduler:
     ) -> DraftCall | None:
         """Drafts for `requests` and prefills `others`, in a first pass of at most `max_tokens`."""
         call, behind = self._new_call(plan), []
+        for sequence in (*(request.sequence for request in requests), *others):
+            if sequence.truncated or _lag(sequence) > _DECODE_LAG:
+                self._update_truncation(sequence, plan)
         # Sequences that need no prefill go first, so that one long prompt cannot crowd them out.
         for request in requests:
             lag = _lag(request.sequence)
@@ -44,8 +48,8 @@ class DraftScheduler:
         behind += [DraftRequest(sequence) for sequence in others if self.is_behind(sequence, plan)]
         pending_hashes: set[bytes] = set()
         for index, request in enumerate(behind):
-            sequence, state = request.sequence, request.sequence.draft
-            if not self._prepare_prefill(sequence, plan) or self.cache.must_wait(sequence, state, pending_hashes):
+            sequence, view, state = request.sequence, drafter_view(request.sequence), request.sequence.draft
+            if not self._prepare_prefill(sequence, plan) or self.cache.must_wait(view, state, pending_hashes):
                 continue
             lag = _lag(sequence)  # a cached prefix may have shortened it
             allowed = max_tokens if lag <= _DECODE_LAG else min(max_tokens, max_prefill)
@@ -57,7 +61,7 @@ class DraftScheduler:
             max_tokens -= num_tokens
             if num_tokens and lag > _DECODE_LAG:
                 max_prefill -= num_tokens
-                pending_hashes.update(self.cache.pending_hashes(sequence, state))
+                pending_hashes.update(self.cache.pending_hashes(view, state))
         return self._finish_call(call)
 
     def can_draft(self, sequence: Sequence) -> bool:
@@ -73,13 +77,14 @@ class DraftScheduler:
             if sequence.finished:
                 continue
             confidences, offset = output.confidences[index], index * output.width
-            self.cache.commit(sequence, sequence.draft, min(row.end, len(sequence.tokens) - 1))
+            view, position = drafter_view(sequence), row.end + sequence.num_omitted
+            self.cache.commit(view, sequence.draft, min(row.end, len(view.tokens) - 1))
             if confidences and sequence.in_flight:
                 # The first lookahead draft is a guess at the verifier's own token. `on_verified` checks it.
                 sequence.draft.num_scheduled = row.end
-                sequence.drafts = Drafts(tensor, offset + 1, confidences[1:], row.end + 1, output.first_drafts[index])
+                sequence.drafts = Drafts(tensor, offset + 1, confidences[1:], position + 1, output.first_drafts[index])
             elif confidences:
-                sequence.drafts = Drafts(tensor, offset, confidences, row.end)
+                sequence.drafts = Drafts(tensor, offset, confidences, position)
                 self.cache.truncate(sequence.draft, row.end + len(confidences) - 1)
             else:
                 self.cache.truncate(sequence.draft, row.end if sequence.drafts else sequence.draft.num_computed)
@@ -88,8 +93,10 @@ class DraftScheduler:
         """Keeps the KV of the accepted drafts, and of the lookahead drafts if their guess was right."""
         state, drafts = sequence.draft, sequence.drafts
         if state.capacity:
-            self.cache.commit(sequence, state, min(state.num_scheduled, len(sequence.tokens) - 1))
-            self.cache.truncate(state, drafts.position + len(drafts.confidences) - 1 if drafts else state.num_computed)
+            view = drafter_view(sequence)
+            self.cache.commit(view, state, min(state.num_scheduled, len(view.tokens) - 1))
+            end = drafts.position - sequence.num_omitted + len(drafts.confidences) - 1 if drafts else state.num_computed
+            self.cache.truncate(state, end)
 
     def forget(self, sequence: Sequence) -> None:
         """Frees what the drafter holds of a sequence that goes on running."""
@@ -114,22 +121,41 @@ class DraftScheduler:
         call.command.update = self.cache.tracker.take_update()
         return call
 
+    def _update_truncation(self, sequence: Sequence, plan: Plan) -> None:
+        """Truncates its prompt if that is too long, and restores it once the output is long enough to repay that."""
+        if sequence.drafts:  # they continue the KV that it has
+            return
+        state, limits = sequence.draft, (plan.prefill_per_token, self.info.max_model_len)
+        omitted = omitted_positions(sequence, *limits, 0 if sequence.truncated else state.num_computed)
+        if sequence.truncated:
+            if omitted or len(sequence.tokens) > self.info.max_model_len:
+                return
+            if not self.cache.can_allocate(self.cache.num_missing_blocks(KVState(), len(sequence.tokens))):
+                return
+        # A prompt that is mostly cached is cheap. That takes hashing to find, so it is asked last.
+        elif not (omitted and omitted_positions(sequence, *limits, self.cache.match_prefix(sequence, state))):
+            return
+        self.cache.free(state)
+        state.block_hashes.clear()
+        sequence.truncated = truncated(sequence, omitted) if omitted else None
+
     def _add_drafting_row(self, call: DraftCall, plan: Plan, request: DraftRequest) -> bool:
         """Adds a row that computes the sequence to its end, and drafts. Returns False if no draft fits."""
         sequence, lookahead, num_forwarded = request
-        state, end = sequence.draft, len(sequence.tokens) + num_forwarded
+        view, state = drafter_view(sequence), sequence.draft
+        end = len(view.tokens) + num_forwarded
         # A sequence's last token needs no draft, and a lookahead round spends its first draft on the guess.
-        count = min(plan.k + lookahead, sequence.max_length - end - 1, self.info.max_model_len - end + 1)
+        count = min(plan.k + lookahead, view.max_length - end - 1, self.info.max_model_len - end + 1)
         if self.cache.recurrent:  # the next round may start again at the last committed token
             count = min(count, self.cache.max_drafts - num_forwarded)
         if end + count - 1 > state.capacity:  # the last draft is never an input, so it needs no KV
             count = min(count, self.cache.max_capacity(state) - end + 1)
         if count <= lookahead:
-            if len(sequence.tokens) > min(self.info.max_model_len, self.cache.max_capacity(state)):
+            if len(view.tokens) > min(self.info.max_model_len, self.cache.max_capacity(state)):
                 self.cache.free(state)  # it has outgrown the drafter, so its blocks go to the others
             return False
         self.cache.allocate(state, end + count - 1)
-        row = DraftRow(self.cache.tracker.send_tokens(sequence, state), state.num_computed, end, 0, 0, count)
+        row = DraftRow(self.cache.tracker.send_tokens(view, state), state.num_computed, end, 0, 0, count)
         if lookahead:
             call.command.return_first_drafts = True
             if num_forwarded and sequence.drafts:
@@ -140,12 +166,14 @@ class DraftScheduler:
 
     def _prepare_prefill(self, sequence: Sequence, plan: Plan) -> bool:
         """Reuses its cached prefix. Returns whether the rest fits the drafter, and is worth computing."""
-        state, length = sequence.draft, len(sequence.tokens)
+        view, state = drafter_view(sequence), sequence.draft
+        length = len(view.tokens)
         if length <= self.info.max_model_len:
-            self.cache.reuse_prefix(sequence, state)
+            self.cache.reuse_prefix(view, state)
             if self.cache.can_allocate(self.cache.num_missing_blocks(state, length)):
                 # Tokens that the target found cached are not counted: later requests are likely to reuse them too.
-                num_left, lag = sequence.max_length - length, _lag(sequence) - sequence.cached_tokens
+                num_left = view.max_length - length
+                lag = _lag(sequence) - max(0, sequence.cached_tokens - sequence.num_omitted)
                 return num_left > 1 and lag <= max(_DECODE_LAG + plan.k, plan.max_lag * num_left)
         self.cache.free(state)
         return False
@@ -156,10 +184,10 @@ class DraftScheduler:
         start, end = state.num_computed, self.cache.allocate_up_to(state, state.num_computed + num_tokens)
         if end <= start:
             return 0
-        call.command.rows.append(DraftRow(self.cache.tracker.send_tokens(sequence, state), start, end))
+        call.command.rows.append(DraftRow(self.cache.tracker.send_tokens(drafter_view(sequence), state), start, end))
         call.sequences.append(sequence)
         return end - start
 
 
 def _lag(sequence: Sequence) -> int:
-    return len(sequence.tokens) - sequence.draft.num_computed
+    return len(sequence.tokens) - sequence.num_omitted - sequence.draft.num_computed

@@ -61,6 +61,7 @@ class Sequence:
     prompt_length: int = field(init=False)
     target: KVState = field(default_factory=KVState)
     draft: KVState = field(default_factory=KVState)
+    truncated: "Sequence | None" = None  # what the drafter sees in its place; see draft_truncation.py
     drafts: Drafts | None = None  # kept until the output of the pass that verifies them arrives
     num_drafts_in_flight: int = 0  # while not 0, its next position depends on how many are accepted
     forced: list[int] = field(default_factory=list)  # what its grammar forces after `tokens`
@@ -79,6 +80,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.last_forced = self.prompt_length if self.sampling.grammar else 0
         self.num_unscored = 0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1
+
+    @property
+    def num_omitted(self) -> int:
+        """The prompt tokens that the drafter does not see."""
+        return self.prompt_length - self.truncated.prompt_length if self.truncated else 0
 
     @property
     def awaits_first_token(self) -> bool:

@@ -31,6 +31,8 @@ class Plan:
     # Prefill tokens that the drafter computes in the time that the verifier needs for one, on separate devices.
     prefill_ratio: float = 0.0
     max_lag: float = math.inf  # tokens that the drafter may catch up on, for each token that a sequence has left
+    # Prompt tokens that a draft model may compute for each output token. A prompt that needs more is truncated for it.
+    prefill_per_token: float = math.inf
     drafter_off: bool = False  # no calls at all, not even to pass hidden states to a draft head
 
 

@@ -21,7 +21,7 @@ class SamplingTables(NamedTuple):
 
     # float32: temperature; log(min_p), top_k, top_p; the repetition, frequency and presence penalties; the bias count
     params: Tensor
-    noise_keys: Tensor  # see `SamplingBackend.sample`; the position is left at 0
+    noise_keys: Tensor  # see `SamplingBackend.sample`; the position is the request's `position_offset`
     # Each entry adds a value to one token's logit at positions below its end. min_tokens adds minus infinity.
     bias_ids: Tensor
     bias_ends: Tensor
@@ -61,7 +61,7 @@ class SamplingBackend(ABC):
         self.process(logits, tables, batch, positions, drafts)
         keys = tables.noise_keys.index_select(0, batch.slots)
         if batch.random:
-            keys[:, 3].copy_(positions)
+            keys[:, 3].add_(positions)
         return self.sample(logits, keys)
 
     def process(

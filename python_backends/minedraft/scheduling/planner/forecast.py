@@ -16,6 +16,7 @@ class Forecast:
     prefill_overhead: float  # seconds of drafter prefill for each output token, where it cannot be overlapped
     is_head: bool = False  # then the drafter recomputes every accepted position, with the target's hidden states
     round_trip: float = 0.0  # seconds that the verifier idles for a pass that cannot be queued in advance
+    omitted: float = 0.0  # the mean number of a sequence's tokens that the drafter does not see
 
     def verify_seconds(self, rows: float, tokens: float) -> float:
         return self.verifier.seconds(Work((tokens,), rows * self.context, tokens * self.context))
@@ -24,7 +25,7 @@ class Forecast:
         # A draft model's first pass has one token a row, or two after a round in which all drafts were accepted.
         per_row = self._tokens_per_round(k) if self.is_head else 1 + self.acceptance**k
         first_pass = (first_pass or rows * per_row) + rows * self.drafter.block
-        reads = rows * (1 if self.drafter.block else k) * self.context
+        reads = rows * (1 if self.drafter.block else k) * (self.context - self.omitted)
         return self.drafter.seconds(Work((first_pass,), reads, reads)) + (k - 1) * self.drafter.further_draft(rows)
 
     def overlapped_seconds(self, verify: float, draft: float) -> float:

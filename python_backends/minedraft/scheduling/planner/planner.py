@@ -1,14 +1,18 @@
 """Chooses the plan for each step: the configured mode, or under `auto` the fastest by the measured costs."""
 
 import math
+from dataclasses import replace
 from itertools import accumulate
+from statistics import fmean
 
 from minedraft.machine import Device
 from minedraft.protocol import EarlyStop, VerifyOutput, WorkerInfo
+from minedraft.scheduling.draft_truncation import expected_output, omitted_positions
 from minedraft.scheduling.planner.acceptance import AcceptanceModel
 from minedraft.scheduling.planner.costs import CostLearner, CostProfile, Work
 from minedraft.scheduling.planner.forecast import Forecast
 from minedraft.scheduling.scheduler import Scheduler
+from minedraft.scheduling.sequence import Sequence
 from minedraft.scheduling.step import NO_DRAFTER, Mode, Plan, VerifyCall
 from minedraft.settings import EngineSettings
 
@@ -19,12 +23,19 @@ _EXTRA_PASS_SHARE = 0.05  # of a verifier pass, which the drafter's pass for an 
 _RETRY_SHARE = 0.02  # of the time in `plain`, spent on checking whether the drafter has become useful
 _RETRY_ROUNDS = 8
 _IDLE_HEAD_SHARE = 0.03  # of a verifier pass, which a head that does not draft may cost on a shared device
-_TYPICAL_OUTPUT_TOKENS = 128
+_PREFILL_SHARE = 1 / 16  # of the time of plain decoding, which a draft model's prefill may take on a shared device
 _PREFILL_TOKENS = 128  # the pass size at which prefill costs are compared
 
 
 def _prefill_seconds_per_token(profile: CostProfile) -> float:
     return profile.one_pass(_PREFILL_TOKENS) / _PREFILL_TOKENS
+
+
+def _num_omitted(sequence: Sequence, prefill_per_token: float, context: int) -> int:
+    """Returns the prompt tokens that a draft model does not see, or would not once it drafts."""
+    return sequence.num_omitted or len(
+        omitted_positions(sequence, prefill_per_token, context, sequence.draft.num_computed)
+    )
 
 
 class Planner:
@@ -76,8 +87,10 @@ class Planner:
         self._scheduler.inline.forced = self.settings.mode != "plain"
         if self._scheduler.drafter is None or not self._max_drafts or self.settings.mode == "plain":
             self.current = NO_DRAFTER
+        elif self.settings.mode == "auto":
+            self.current = replace(self._fastest(), prefill_per_token=self._prefill_per_token())
         else:
-            self.current = self._fastest() if self.settings.mode == "auto" else self._fixed()
+            self.current = self._fixed()
 
     def observe_output(self, call: VerifyCall, output: VerifyOutput) -> None:
         """Learns acceptance rates from a pass."""
@@ -109,6 +122,13 @@ class Planner:
         if self._shared_device:
             return 0.0
         return _prefill_seconds_per_token(self.verifier.profile) / _prefill_seconds_per_token(self.drafter.profile)
+
+    def _prefill_per_token(self) -> float:
+        # A head takes every position as the target computes it, and n-gram lookup can only copy what it sees.
+        if not self._shared_device or self._info.hidden_state_spec or self._info.method == "ngram":
+            return math.inf
+        rows = len(self._scheduler.running)
+        return _PREFILL_SHARE * self._pass_seconds(rows, rows) / rows / _prefill_seconds_per_token(self.drafter.profile)
 
     def _fixed(self) -> Plan:
         mode, k, extra = Mode(self.settings.mode), self._max_drafts, self.settings.extra_draft_tokens
@@ -204,24 +224,19 @@ class Planner:
     def _forecast(self) -> Forecast:
         running, drafter = self._scheduler.running, self.drafter.profile
         is_head, overhead = bool(self._info.hidden_state_spec), 0.0
+        limits = self._prefill_per_token(), self._info.max_model_len
+        omitted = [0 if is_head else _num_omitted(each, *limits) for each in running]
         if self._shared_device and not is_head:  # a head's prefill runs in every mode, so it favours none
-            prompts = sum(each.prompt_length - each.cached_tokens for each in running)
-            # On average, a running request is halfway through its output.
-            outputs = sum(
-                min(
-                    each.max_length - each.prompt_length,
-                    max(_TYPICAL_OUTPUT_TOKENS, 2 * (len(each.tokens) - each.prompt_length)),
-                )
-                for each in running
-            )
-            overhead = _prefill_seconds_per_token(drafter) * prompts / outputs
+            pairs = zip(running, omitted, strict=True)
+            prompts = sum(each.prompt_length - max(each.cached_tokens, count) for each, count in pairs)
+            overhead = _prefill_seconds_per_token(drafter) * prompts / sum(map(expected_output, running))
         load = self.acceptance.rate, len(running), self._context
-        return Forecast(self.verifier.profile, drafter, *load, overhead, is_head, self.round_trip)
+        return Forecast(self.verifier.profile, drafter, *load, overhead, is_head, self.round_trip, fmean(omitted))
 
     def _retry_drafter(self, forecast: Forecast) -> None:
         """Resets the acceptance model now and then, because `plain` mode gives it no new evidence."""
         rows, k = forecast.requests, self._max_drafts
-        prefill = _prefill_seconds_per_token(forecast.drafter) * rows * forecast.context
+        prefill = _prefill_seconds_per_token(forecast.drafter) * rows * (forecast.context - forecast.omitted)
         extra_verify = forecast.verify_seconds(rows, rows * (k + 1)) - forecast.verify_seconds(rows, rows)
         trial = prefill + (forecast.draft_seconds(rows, k) + extra_verify) * max(1, _RETRY_ROUNDS / rows)
         if self._plain_seconds * _RETRY_SHARE > trial:

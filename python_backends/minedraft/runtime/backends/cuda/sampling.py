@@ -46,7 +46,8 @@ def sample_chunk_kernel(
         low, high = tl.load(key + 1).to(tl.uint32, bitcast=True), tl.load(key + 2).to(tl.uint32, bitcast=True)
         zeros = tl.zeros([COUNTERS], tl.int32)
         seed = (high.to(tl.uint64) << 32) | low.to(tl.uint64)
-        a, b, c, d = tl.philox(seed, counters, zeros + tl.load(positions + row), zeros + tl.load(key + 4), zeros, 10)
+        position = tl.load(key + 3) + tl.load(positions + row)
+        a, b, c, d = tl.philox(seed, counters, zeros + position, zeros + tl.load(key + 4), zeros, 10)
         pair = tl.where(lanes == 0, a[:, None], b[:, None]), tl.where(lanes == 2, c[:, None], d[:, None])
         values += gumbel(tl.where(lanes < 2, pair[0], pair[1]))
     best = tl.max(values)
@@ -96,7 +97,7 @@ def _results(scores: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 def _sample(
     scores: Tensor, keys: Tensor, slots: Tensor, positions: Tensor, thresholds: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Row i uses the key `keys[slots[i]]` at `positions[i]`, and leaves out the scores below `thresholds[i]`."""
+    """Row i uses `keys[slots[i]]`, adds `positions[i]` to its position, and leaves out scores below `thresholds[i]`."""
     rows, count = scores.shape
     chunks = triton.cdiv(count, 4 * _COUNTERS)
     parts = [scores.new_empty((rows, chunks), dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)]
@@ -116,7 +117,7 @@ _sample.register_fake(_results)
 def sample(scores: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """See `SamplingBackend.sample`."""
     rows = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
-    sampled: tuple[Tensor, Tensor] = _sample(scores, keys, rows, keys[:, 3].contiguous(), None)
+    sampled: tuple[Tensor, Tensor] = _sample(scores, keys, rows, torch.zeros_like(rows), None)
     return sampled
 
 
