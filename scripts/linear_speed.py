@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Time the CPU kernels of SmolLM2-1.7B's linear layers on random weights. Several instruction sets take turns."""
+"""Time the CPU kernels of SmolLM2-1.7B's linear layers on random weights. Several instruction sets take turns.
+
+The last two columns are the peak rate of a set's instructions, and the share of it that the most rows reach.
+"""
 
 import argparse
 import statistics
@@ -7,6 +10,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from peak_rate import STEPS, peak_rate
 
 from minedraft import machine
 from minedraft.bench.report import table
@@ -19,6 +23,8 @@ from minedraft.runtime.backends.cpu.quant_matrix import QuantizedWeights
 LAYERS = 24
 # A layer's merged matrices: the outputs, the inputs, and the bits a weight in int4.
 MATRICES = ((6144, 2048, 5), (2048, 2048, 5), (16384, 2048, 4), (2048, 8192, 4))
+WEIGHTS = LAYERS * sum(outputs * inputs for outputs, inputs, _ in MATRICES)
+THREADS = machine.thread_count(machine.allowed_cores())
 PRECISIONS = ("bfloat16", "int8", "int4")
 
 
@@ -31,7 +37,7 @@ def pack(library: Library, weight: torch.Tensor, precision: str, int4_bits: int)
 
 def timer_of(kernels: str, precision: str, max_rows: int) -> Callable[[int], float]:
     """Returns a function that multiplies some rows by every matrix, and gives the seconds."""
-    library = Library(kernels, machine.thread_count(machine.allowed_cores()))
+    library = Library(kernels, THREADS)
     weights = [((torch.randn(outputs, inputs) * 0.02).bfloat16(), bits) for outputs, inputs, bits in MATRICES]
     # Each layer has its own copy, so that the weights come from memory and not from a cache.
     matrices = [pack(library, weight, precision, bits) for weight, bits in weights * LAYERS]
@@ -51,12 +57,20 @@ def timer_of(kernels: str, precision: str, max_rows: int) -> Callable[[int], flo
 
 
 def measure(precision: str, kernels: list[str], counts: list[int], repeats: int) -> list[list[str]]:
-    timers, lines = [timer_of(name, precision, max(counts)) for name in kernels], [[precision, n] for n in kernels]
+    timers, medians = [timer_of(name, precision, max(counts)) for name in kernels], {}
     for count in counts:
         turns = ([timer(count) for timer in timers] for _ in range(repeats))
-        for line, times in zip(lines, zip(*turns, strict=True), strict=True):
-            line.append(f"{statistics.median(times) * 1e3:.0f}")
-    return lines
+        for name, times in zip(kernels, zip(*turns, strict=True), strict=True):
+            medians[name, count] = statistics.median(times)
+
+    def line(name: str) -> list[str]:
+        cells = [precision, name, *(f"{medians[name, count] * 1e3:.0f}" for count in counts)]
+        if name not in STEPS:  # it is emulated
+            return [*cells, "", ""]
+        peak, rows = peak_rate(STEPS[name][PRECISIONS.index(precision)], THREADS), max(counts)
+        return [*cells, f"{peak / 1e9:.0f}", f"{WEIGHTS * rows / medians[name, rows] / peak:.2f}"]
+
+    return [line(name) for name in kernels]
 
 
 def main() -> None:
@@ -70,7 +84,8 @@ def main() -> None:
     torch.set_num_threads(1)  # as in a worker, whose kernels have their own threads
     options = arguments.kernels, arguments.rows, arguments.repeats
     lines = [line for precision in arguments.precisions for line in measure(precision, *options)]
-    print(table(("precision", "kernels", *(f"{count} rows, ms" for count in arguments.rows)), lines))
+    times = (f"{count} rows, ms" for count in arguments.rows)
+    print(table(("precision", "kernels", *times, "peak, 10^9 a second", "share"), lines))
 
 
 if __name__ == "__main__":
