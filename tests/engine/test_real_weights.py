@@ -116,12 +116,15 @@ def test_drafting_stops_at_the_end_of_the_context(twins, small_oracle, count, mo
     assert answers[0].request.draft_tokens > 0 == answers[-1].request.draft_tokens
 
 
-def test_a_drafter_with_a_shorter_context_stops_drafting(twins, small_oracle, count):
+@pytest.mark.parametrize(("length", "omitted"), [(16, 0), (23, 4)])
+def test_a_drafter_with_a_shorter_context_stops_drafting(twins, small_oracle, count, length, omitted):
+    """A prompt of over half its context is truncated first, which makes room for more drafts."""
     answer = Harness(Described(twins[0], max_model_len=128), Described(twins[1], max_model_len=32)).generate(
-        count, max_tokens=40
+        count[:length], max_tokens=40
     )
-    assert answer.ids == small_oracle.greedy(count, 40)
-    assert 0 < answer.request.draft_tokens <= 32 - len(count)
+    assert answer.ids == small_oracle.greedy(count[:length], 40)
+    assert answer.request.choices[0].sequence.num_omitted == omitted
+    assert 0 < answer.request.draft_tokens <= 32 - (length - omitted)
 
 
 def drafting_with(model):
