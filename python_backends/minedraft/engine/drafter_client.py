@@ -3,11 +3,11 @@
 import queue
 import threading
 import time
-import weakref
 
 from minedraft.errors import WorkerError
 from minedraft.protocol import Drafter, DraftOutput, Forwarded
 from minedraft.scheduling.step import DraftCall
+from minedraft.threads import stop_with
 
 MIN_WAIT_SECONDS = 3.0
 _BACKOFF_SECONDS = 10.0  # after a call that failed
@@ -21,8 +21,9 @@ class DrafterClient:
         self._results: queue.SimpleQueue[_Result] = queue.SimpleQueue()
         self._abandoned = False  # a late call's result has not been taken from the queue
         self._retry_at = self._timeout = 0.0
-        threading.Thread(None, _serve, "minedraft-draft", (drafter, self._calls, self._results), daemon=True).start()
-        self.close = weakref.finalize(self, self._calls.put, None)
+        thread = threading.Thread(None, _serve, "minedraft-draft", (drafter, self._calls, self._results), daemon=True)
+        thread.start()
+        self.close = stop_with(self, thread, self._calls, MIN_WAIT_SECONDS)
 
     @property
     def available(self) -> bool:

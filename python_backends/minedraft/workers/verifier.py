@@ -4,7 +4,6 @@ import contextlib
 import queue
 import threading
 import time
-import weakref
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +13,7 @@ from minedraft.errors import WorkerError
 from minedraft.protocol import StateUpdate, VerifyBatch, VerifyCommand, VerifyOutput, WorkerInfo, guesses_hold
 from minedraft.runtime.model_runner import ModelRunner
 from minedraft.sampling.grammar_cache import STACK_BYTES, BackgroundCompiler
+from minedraft.threads import stop_with
 from minedraft.workers.verify_pass import LaunchedPass, PassLauncher
 
 _STOP_SECONDS = 10
@@ -42,8 +42,7 @@ class VerifierWorker:
         arguments = self.launcher, self._work, self._launched
         thread = threading.Thread(target=_launch_passes, args=arguments, name="minedraft-verify", daemon=True)
         thread.start()
-        # Also at exit: a thread that is still inside torch when the interpreter ends aborts the process.
-        self._stop_thread = weakref.finalize(self, _stop, thread, self._work)
+        self._stop_thread = stop_with(self, thread, self._work, _STOP_SECONDS)
 
     def describe(self) -> WorkerInfo:
         return self.model.info
@@ -125,12 +124,6 @@ class VerifierWorker:
         output.seconds = launched.ended.seconds_since(launched.started)
         self._last_end = min(output.started + output.seconds, time.monotonic())
         return output
-
-
-def _stop(thread: threading.Thread, work: "queue.SimpleQueue[_Work]") -> None:
-    work.put(None)
-    if thread is not threading.current_thread():  # the garbage collector can run on any thread
-        thread.join(_STOP_SECONDS)
 
 
 @torch.inference_mode()
