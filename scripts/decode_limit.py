@@ -6,9 +6,7 @@ import ctypes
 import gc
 import mmap
 import os
-import shlex
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,6 +18,7 @@ from typing import Any
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import torch
+from native_code import load_compiled
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from minedraft import machine
@@ -75,10 +74,7 @@ def seconds(run: Callable[[], object]) -> float:
 
 def memory_reader(threads: int) -> Callable[[], float]:
     """Returns a function that reads a large buffer with a plain C loop on each thread, and gives the bytes a second."""
-    with tempfile.TemporaryDirectory() as folder:
-        compiler = [*shlex.split(os.environ.get("CC", "cc")), "-O2", "-march=native", "-shared", "-fPIC"]
-        subprocess.run([*compiler, "-xc", "-", "-o", f"{folder}/read.so"], input=_READ_LOOP.encode(), check=True)
-        read = ctypes.CDLL(f"{folder}/read.so").read_streams
+    read = load_compiled(_READ_LOOP, "c", "-O2", "-march=native").read_streams
     read.argtypes = ctypes.c_void_p, ctypes.c_long, ctypes.c_long
     buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
     buffer.madvise(mmap.MADV_HUGEPAGE)  # as the weights have

@@ -1,14 +1,11 @@
 """Measures the CPU's peak rate of multiply-adds, with a loop of only the instructions that a set of kernels uses."""
 
 import ctypes
-import os
-import shlex
-import subprocess
-import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+
+from native_code import load_compiled
 
 _SECONDS = 0.2
 
@@ -69,18 +66,10 @@ def source_of(step: Step) -> str:
     return _LOOP.format(setup=step.setup, body=body)
 
 
-def _assembled(step: Step) -> Callable[[int], None]:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*shlex.split(os.environ.get("CC", "cc")), "-shared", "-xassembler", "-", "-o", f"{folder}/loop.so"]
-        subprocess.run(command, input=source_of(step).encode(), check=True)
-        run = ctypes.CDLL(f"{folder}/loop.so").run
-    run.argtypes, run.restype = [ctypes.c_long], None
-    return run
-
-
 def peak_rate(step: Step, threads: int) -> float:
     """Returns multiply-adds a second on all threads: the best of three runs. AMX needs its kernels loaded first."""
-    run = _assembled(step)
+    run = load_compiled(source_of(step), "assembler").run
+    run.argtypes, run.restype = [ctypes.c_long], None
     with ThreadPoolExecutor(threads) as pool:
 
         def seconds(count: int) -> float:
