@@ -88,7 +88,9 @@ class Planner:
         if self._scheduler.drafter is None or not self._max_drafts or self.settings.mode == "plain":
             self.current = NO_DRAFTER
         elif self.settings.mode == "auto":
-            self.current = replace(self._fastest(), prefill_per_token=self._prefill_per_token())
+            prefill_per_token = self._prefill_per_token()
+            fastest = self._fastest(self._forecast(prefill_per_token))
+            self.current = replace(fastest, prefill_per_token=prefill_per_token)
         else:
             self.current = self._fixed()
 
@@ -140,8 +142,7 @@ class Planner:
             prefill_ratio=0.0 if mode is Mode.SEQUENTIAL else self._prefill_ratio(),
         )
 
-    def _fastest(self) -> Plan:
-        forecast = self._forecast()
+    def _fastest(self, forecast: Forecast) -> Plan:
         self._retry_drafter(forecast)
         plain = forecast.throughput(Mode.PLAIN, 0)
         best = {Mode.PLAIN: (plain, 0)}
@@ -221,10 +222,10 @@ class Planner:
         saved_per_token = 1 / forecast.throughput(Mode.PLAIN, 0) - 1 / throughput + forecast.prefill_overhead
         return saved_per_token / _prefill_seconds_per_token(forecast.drafter)
 
-    def _forecast(self) -> Forecast:
+    def _forecast(self, prefill_per_token: float) -> Forecast:
         running, drafter = self._scheduler.running, self.drafter.profile
         is_head, overhead = bool(self._info.hidden_state_spec), 0.0
-        limits = self._prefill_per_token(), self._info.max_model_len
+        limits = prefill_per_token, self._info.max_model_len
         omitted = [0 if is_head else _num_omitted(each, *limits) for each in running]
         if self._shared_device and not is_head:  # a head's prefill runs in every mode, so it favours none
             pairs = zip(running, omitted, strict=True)
