@@ -153,6 +153,20 @@ def test_speculation_returns_when_the_drafter_becomes_useful():
     assert steps["plain"] < 0.3 * steps.total()
 
 
+@pytest.mark.parametrize("factor", [5, 20])
+def test_speculation_returns_after_a_period_in_which_the_drafter_was_slow(factor):
+    costs = msgspec.structs.replace(DRAFTER)
+    workers = SimulatedWorker(VERIFIER, "cuda:0"), SimulatedWorker(costs, "cuda:1")
+    auto, load = Simulation(EngineSettings(), *workers), Traffic(1, 40, 32, 64, 0.6)
+    before = auto.run(load).throughput
+    costs.pass_seconds = [(tokens, factor * seconds) for tokens, seconds in DRAFTER.pass_seconds]
+    auto.run(load)
+    assert auto.run(load).throughput >= 0.97 * simulation("plain").run(load).throughput
+    costs.pass_seconds = DRAFTER.pass_seconds
+    auto.run(load)
+    assert auto.run(load).throughput >= 0.97 * before
+
+
 @pytest.mark.parametrize("concurrency", [80, 96, 112])
 def test_no_cliff_and_no_flapping_where_drafting_stops_paying(concurrency):
     load = Traffic(concurrency, 4 * concurrency, 32, 64, 0.75)

@@ -107,8 +107,8 @@ class CostLearner:
         self, pass_seconds: Sequence[tuple[int, float]], slowdown: float, block: int = 0, weights_in_tokens: float = 0
     ) -> None:
         """`weights_in_tokens` is how many tokens of KV take as many bytes as the weights, if that is known."""
-        warm_up = CostProfile(list(pass_seconds) or [(1, 0.01), (256, 0.02)])
-        self._warm_up = [warm_up.one_pass(tokens) for tokens in _PASS_SIZES]
+        self._warm_up_profile = CostProfile(list(pass_seconds) or [(1, 0.01), (256, 0.02)])
+        self._warm_up = [self._warm_up_profile.one_pass(tokens) for tokens in _PASS_SIZES]
         self._scale = 1.0
         # In seconds before scaling, as are the units.
         self._passes = list(self._warm_up)
@@ -159,6 +159,13 @@ class CostLearner:
 
         self._seconds_since_refresh += seconds
         if self._seconds_since_refresh >= _REFRESH_SECONDS:
+            self._refresh()
+
+    def assume_recovery(self, tokens: int) -> None:
+        """Moves the costs geometrically halfway back to warm-up's, if a pass over `tokens` has more than doubled."""
+        if self.profile.one_pass(tokens) > 2 * self._warm_up_profile.one_pass(tokens):
+            self._scale = math.sqrt(self._scale)
+            self._passes = [math.sqrt(now * first) for now, first in zip(self._passes, self._warm_up, strict=True)]
             self._refresh()
 
     def _refresh(self) -> None:

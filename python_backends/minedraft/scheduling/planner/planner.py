@@ -235,7 +235,7 @@ class Planner:
         return Forecast(self.verifier.profile, drafter, *load, overhead, is_head, self.round_trip, fmean(omitted))
 
     def _retry_drafter(self, forecast: Forecast) -> None:
-        """Resets the acceptance model now and then, because `plain` mode gives it no new evidence."""
+        """Assumes now and then that the drafter has become better and faster, because `plain` mode cannot show that."""
         rows, k = forecast.requests, self._max_drafts
         prefill = _prefill_seconds_per_token(forecast.drafter) * rows * (forecast.context - forecast.omitted)
         extra_verify = forecast.verify_seconds(rows, rows * (k + 1)) - forecast.verify_seconds(rows, rows)
@@ -243,3 +243,4 @@ class Planner:
         if self._plain_seconds * _RETRY_SHARE > trial:
             self._plain_seconds = 0
             self.acceptance.reset()
+            self.drafter.assume_recovery(rows)
