@@ -34,6 +34,12 @@ INLINE void prefetch_block_outputs(const Outputs *out, long first_row, int rows,
 
 // Adds the bias to one row's sums for a block, and stores them.
 INLINE void finish_row(const Outputs *out, long row, long block, const float *sums) {
+    if (!out->bias && (block + 1) * BLOCK_OUTPUTS <= out->count) {
+        vf *y = (vf *)(out->y + row * out->stride + block * BLOCK_OUTPUTS);
+        if (out->accumulate) UNROLL for (int i = 0; i < BLOCK_OUTPUTS / LANES; i++) y[i] += load(sums + i * LANES);
+        else UNROLL for (int i = 0; i < BLOCK_OUTPUTS / LANES; i++) y[i] = load(sums + i * LANES);
+        return;
+    }
     for (int i = 0; i < BLOCK_OUTPUTS; i += LANES) {
         const long column = block * BLOCK_OUTPUTS + i, count = out->count - column;
         if (count <= 0) break;

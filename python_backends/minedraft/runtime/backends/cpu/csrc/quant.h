@@ -57,7 +57,7 @@ INLINE int rotation_size(int inputs) { return inputs & -inputs; }
 void rotate_group(float *values, int inputs);
 
 // byte_table takes a byte of `table` for each index. negate_bytes negates the bytes whose bit is set in `bits`.
-// swap_lanes exchanges each lane i with lane i ^ distance.
+// swap_lanes exchanges each lane i with lane i ^ distance. larger compares magnitudes as integers, so that a NaN wins.
 #if LANES == 8
 
 INLINE vi byte_table(const uint8_t *table, vi indices) {
@@ -72,6 +72,7 @@ INLINE vi negate_bytes(vi bytes, const char *bits) {
     return (vi)_mm256_sign_epi8((__m256i)bytes, (__m256i)(spread_bits(bits) + INT8_MAX));  // a set bit makes the sum negative
 }
 INLINE vf swap_lanes(vf value, vi lanes, int distance) { return _mm256_permutevar8x32_ps(value, (__m256i)(lanes ^ distance)); }
+INLINE vf larger(vf a, vf b) { return (vf)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 
 #elif defined(__AVX512F__)
 
@@ -82,6 +83,7 @@ INLINE vi negate_bytes(vi bytes, const char *bits) {
     return (vi)_mm512_mask_sub_epi8((__m512i)bytes, *(const __mmask64 *)bits, _mm512_setzero_si512(), (__m512i)bytes);
 }
 INLINE vf swap_lanes(vf value, vi lanes, int distance) { return _mm512_permutexvar_ps((__m512i)(lanes ^ distance), value); }
+INLINE vf larger(vf a, vf b) { return (vf)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 
 #else
 
@@ -100,6 +102,7 @@ INLINE vf swap_lanes(vf value, vi lanes, int distance) {
     for (int i = 0; i < LANES; i++) out[i] = value[i ^ distance];
     return out;
 }
+INLINE vf larger(vf a, vf b) { return blend((vi)a > (vi)b, a, b); }
 
 #endif
 

@@ -35,16 +35,13 @@ INLINE vf word_sums(vf value) {
     return value;
 }
 
-// Magnitudes are compared as integers, so that a NaN wins and reaches the outputs.
-INLINE vf larger(vf a, vf b) { return blend((vi)a > (vi)b, a, b); }
-
 // The magnitude that is to be rounded to 127. That is the largest, unless WORD_LIMIT needs a larger one, as it may where an outlier
 // has made all the rotated inputs alike. The sums go from the farthest pair to the nearest, so they do not depend on LANES.
-INLINE float input_limit(const float *values, int inputs, int bits) {
+INLINE float input_limit(const vf values[GROUP_VECTORS], int bits) {
     vf largest = splat(1e-30f);
-    for (int first = 0; first < inputs; first += STEP_INPUTS) {
+    UNROLL for (int first = 0; first < GROUP_VECTORS; first += STEP_VECTORS) {
         vf sizes[STEP_VECTORS];
-        UNROLL for (int i = 0; i < STEP_VECTORS; i++) largest = larger(sizes[i] = absolute(load(values + first + i * LANES)), largest);
+        UNROLL for (int i = 0; i < STEP_VECTORS; i++) largest = larger(sizes[i] = absolute(values[first + i]), largest);
         if (bits == 8) continue;
         UNROLL for (int count = STEP_VECTORS / 2; count; count /= 2) UNROLL for (int i = 0; i < count; i++) sizes[i] += sizes[i + count];
         // Rounding may add a half to each of a word's inputs. One more covers the errors of float32.
@@ -71,26 +68,36 @@ INLINE void store_words(char *out, vi levels) {
     *(Words *)out = __builtin_convertvector(levels, Words);
 }
 
-static void stage_group(const QuantJob *job, long row, int group) {
+// Loads, scales and rotates one group of one row. A short group is padded with zeros.
+INLINE void load_group(const QuantJob *job, long row, int group, vf values[GROUP_VECTORS]) {
     const QuantizedMatrix *matrix = job->matrix;
-    const int first = group * QUANT_GROUP, inputs = group_inputs(matrix, group), present = matrix->inputs - first;
-    const float *x = job->x + row * matrix->inputs + first;
-    _Alignas(64) float values[QUANT_GROUP];
-    for (int i = 0; i < inputs; i += LANES)
-        *(vf *)(values + i) = load_some(x + i, MAX(present - i, 0), 0) * load(matrix->input_scales + first + i);
-    rotate_group(values, inputs);
+    const int first = group * QUANT_GROUP, present = matrix->inputs - first;
+    const float *x = job->x + row * matrix->inputs + first, *scales = matrix->input_scales + first;
+    if (present >= QUANT_GROUP) {
+        UNROLL_LONG for (int i = 0; i < GROUP_VECTORS; i++) values[i] = load(x + i * LANES) * load(scales + i * LANES);
+        return hadamard(values, GROUP_VECTORS);
+    }
+    _Alignas(LINE) float padded[QUANT_GROUP] = {0};
+    for (int i = 0; i < present; i += LANES) *(vf *)(padded + i) = load_some(x + i, present - i, 0) * load(scales + i);
+    rotate_group(padded, group_inputs(matrix, group));
+    UNROLL_LONG for (int i = 0; i < GROUP_VECTORS; i++) values[i] = load(padded + i * LANES);
+}
 
-    const int bits = matrix->bits, row_bytes = staged_row_bytes(bits);
-    const float limit = input_limit(values, inputs, bits), inverse = 127 / limit;
+// Every loop has a constant count, so that with AVX-512 the group stays in registers.
+static void stage_group(const QuantJob *job, long row, int group) {
+    vf values[GROUP_VECTORS];
+    load_group(job, row, group, values);
+    const int bits = job->matrix->bits, row_bytes = staged_row_bytes(bits);
+    const float limit = input_limit(values, bits), inverse = 127 / limit;
     const long index = group * job->rows + row;
     char *staged = job->staged + index * row_bytes;
     InputGroup *out = job->groups + index;
     vi total = {0};
-    for (int step = 0; step < inputs / STEP_INPUTS; step++) {
+    UNROLL for (int step = 0; step < QUANT_GROUP / STEP_INPUTS; step++) {
         vi step_total = {0};
         UNROLL for (int j = 0; j < STEP_VECTORS; j++) {
             const int i = step * STEP_INPUTS + j * LANES;
-            const vi levels = round_to_int(load(values + i) * inverse);
+            const vi levels = round_to_int(values[i / LANES] * inverse);
             if (row_bytes == QUANT_GROUP) store_bytes(staged + i, levels);
             else store_words(staged + 2 * i, levels);
             step_total += levels;

@@ -3,7 +3,9 @@
 #include "amx.h"
 #include "quant_tile.h"
 
-#define PREFETCH_BYTES (256 * LANES)  // how far ahead, when one tile reads the weights straight through
+// How far ahead to prefetch: when one tile reads the weights straight through, and otherwise beyond one group.
+#define PREFETCH_BYTES (TUNED_FOR_ZEN ? 8192 : 256 * LANES)
+#define EXTRA_PREFETCH_BYTES (TUNED_FOR_ZEN ? 4096 : 0)
 
 static void compute_block(const void *argument, int task_index, int thread) {
     const QuantJob *job = argument;
@@ -16,26 +18,29 @@ static void compute_block(const void *argument, int task_index, int thread) {
     memset(sums, 0, rows * QUANT_OUTPUTS * sizeof(float));
 
     // The tiles share the prefetching of the next group, so that it arrives evenly during this one's arithmetic.
-    const long distance = tiles == 1 && tile_panels(rows) == BLOCK_PANELS ? PREFETCH_BYTES : group_bytes(QUANT_GROUP, bits);
+    const long distance = tiles == 1 && tile_panels(rows) == BLOCK_PANELS ? PREFETCH_BYTES : group_bytes(QUANT_GROUP, bits) + EXTRA_PREFETCH_BYTES;
     const long stride = CEIL_DIV(bits * PLANE_BYTES, bits + STEP_QUADS * (tiles - 1));
     for (int group = 0; group < groups; group++) {
         const char *address = group_address(matrix, task.block, group);
         QuantTile tile = {.scales = address, .steps = address + SCALE_BYTES, .inputs = group_inputs(matrix, group), .ahead_stride = stride};
         tile.ahead = tile.steps + distance;
         tile.unpacked = bits < 8 && tiles > 1 ? unpacked : NULL;
-        for (int i = 0; i < SCALE_BYTES; i += 64) __builtin_prefetch(address + distance + i, 0, 2);
+        for (int i = 0; i < SCALE_BYTES; i += LINE) prefetch_weights(address + distance + i);
 
-        for (int i = 0, row = 0, layout = bits; i < tiles; i++) {
-            const int count = short_rows + (i < long_tiles), last = group == groups - 1;
+        const int last = group == groups - 1;
+        for (int i = 0, row = 0, layout = bits, count; i < tiles; i += count) {
+            // One call takes all the tiles of a size. The tile that decodes is alone, and so is one whose outputs are then stored.
+            const int size = short_rows + (i < long_tiles);
+            count = last || (i == 0 && tile.unpacked) ? 1 : (i < long_tiles ? long_tiles : tiles) - i;
             const long index = group * job->rows + task.first_row + row;
             tile.staged = job->staged + index * staged_row_bytes(bits);
             tile.groups = job->groups + index;
             tile.sums = sums + row * QUANT_OUTPUTS;
-            if (last) prefetch_block_outputs(&job->out, task.first_row + row, count, task.block);
-            tile_kernels[layout](&tile, count);
-            for (int r = 0; last && r < count; r++) finish_row(&job->out, task.first_row + row + r, task.block, tile.sums + r * QUANT_OUTPUTS);
-            row += count;
-            tile.ahead += tile.inputs / STEP_INPUTS * step_planes(layout) * stride;
+            if (last) prefetch_block_outputs(&job->out, task.first_row + row, size, task.block);
+            tile_kernels[layout](&tile, size, count);
+            for (int r = 0; last && r < size; r++) finish_row(&job->out, task.first_row + row + r, task.block, tile.sums + r * QUANT_OUTPUTS);
+            row += count * size;
+            tile.ahead += count * tile.inputs / STEP_INPUTS * step_planes(layout) * stride;
             if (tile.unpacked) tile.steps = tile.unpacked, layout = UNPACKED;
         }
     }

@@ -20,7 +20,7 @@ INLINE int staged_row_bytes(int bits) { return HAS_VNNI || bits < 8 ? QUANT_GROU
 // One group of one row of inputs.
 typedef struct {
     float scale;
-    int32_t start;  // the first value of its sums, which corrects for a constant in every weight
+    int32_t start;  // added to its sums, to correct for a constant in every weight
 #if !HAS_VNNI
     int32_t word_starts[QUANT_GROUP / STEP_INPUTS];  // the first values of the two words of each step
 #endif

@@ -18,7 +18,7 @@ INLINE vi add_word_products(vi sums, vi weights, const char *x, int odd) {
 INLINE void multiply_words(const QuantTile *tile, int column, int rows, int bits) {
     const int panels = tile_panels(rows);
     TileSums sums;
-    start_tile(tile, sums, rows);
+    start_tile(sums, rows);
     TilePrefetcher ahead = prefetcher_of(tile, column, rows, bits);
     const char *step = tile->steps, *x = tile->staged, *end = x + 2 * tile->inputs;
     for (; x < end; x += 2 * STEP_INPUTS, step += bits * PLANE_BYTES)
@@ -77,7 +77,7 @@ INLINE void add_byte_products(vi sums[2], const vi weights[2], const char *x) {
 INLINE void multiply_bytes(const QuantTile *tile, int column, int rows, int bits) {
     const int panels = tile_panels(rows), steps = tile->inputs / STEP_INPUTS;
     TileSums sums, words;
-    start_tile(tile, sums, rows);
+    start_tile(sums, rows);
     TilePrefetcher ahead = prefetcher_of(tile, column, rows, bits);
     const char *step = tile->steps, *x = tile->staged;
     const InputGroup *groups = tile->groups;

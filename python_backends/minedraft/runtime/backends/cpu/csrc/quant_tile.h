@@ -30,6 +30,9 @@ INLINE int step_planes(int bits) { return bits == UNPACKED ? STEP_QUADS : bits; 
 // True for step_planes(bits) of a step's quads, evenly spread. A tile prefetches a plane at each.
 INLINE int prefetches_at(int quad, int bits) { return quad * step_planes(bits) / STEP_QUADS != (quad + 1) * step_planes(bits) / STEP_QUADS; }
 
+// Zen 5 is up to a tenth faster with the weights in its L1. A Xeon has too few buffers for L1 misses, so it takes them into the L2.
+INLINE void prefetch_weights(const char *line) { __builtin_prefetch(line, 0, TUNED_FOR_ZEN ? 3 : 2); }
+
 // A narrow tile reads a part of each plane, but prefetches consecutive lines. On Zen 3 those arrive a quarter faster.
 typedef struct {
     const char *next;
@@ -42,40 +45,55 @@ INLINE TilePrefetcher prefetcher_of(const QuantTile *tile, int column, int rows,
 }
 
 INLINE void prefetch_plane(TilePrefetcher *ahead, int rows) {
-    UNROLL for (int i = 0; i < tile_panels(rows) * (int)sizeof(vi); i += LINE) __builtin_prefetch(ahead->next + i, 0, 2);
+    UNROLL for (int i = 0; i < tile_panels(rows) * (int)sizeof(vi); i += LINE) prefetch_weights(ahead->next + i);
     ahead->next += ahead->stride;
 }
 
 typedef vi TileSums[MAX_TILE_ROWS][BLOCK_PANELS];
 
-INLINE void start_tile(const QuantTile *tile, TileSums sums, int rows) {
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < tile_panels(rows); p++) sums[r][p] = splat_int(tile->groups[r].start);
+// InputGroup.start is added at the end, because on Zen 5 a tile that starts from zero overlaps better with the one before.
+INLINE void start_tile(TileSums sums, int rows) {
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < tile_panels(rows); p++) sums[r][p] = (vi){0};
 }
 
 // Adds the exact sums of tile_panels(rows) vectors of outputs, from `column` on, to the tile's float sums.
 INLINE void finish_tile(const QuantTile *tile, TileSums sums, int column, int rows) {
     const int panels = tile_panels(rows);
     float *out = tile->sums + column;
+    const InputGroup *groups = tile->groups;
     vf scales[BLOCK_PANELS];
     UNROLL for (int p = 0; p < panels; p++) scales[p] = load_bf16(tile->scales + 2 * (column + p * LANES));
     UNROLL for (int r = 0; r < rows; r++) {
-        const float input_scale = tile->groups[r].scale;
-        UNROLL for (int p = 0; p < panels; p++) add_group(out + r * QUANT_OUTPUTS + p * LANES, sums[r][p], scales[p], input_scale);
+        const float input_scale = groups[r].scale;
+        const vi start = splat_int(groups[r].start);
+        UNROLL for (int p = 0; p < panels; p++) add_group(out + r * QUANT_OUTPUTS + p * LANES, sums[r][p] + start, scales[p], input_scale);
     }
 }
 
-typedef void TileKernel(const QuantTile *tile, int rows);
+// Moves on to the following rows.
+INLINE void advance_tile(QuantTile *tile, int rows, int bits) {
+    tile->staged += rows * staged_row_bytes(bits), tile->groups += rows, tile->sums += rows * QUANT_OUTPUTS;
+    tile->ahead += tile->inputs / STEP_INPUTS * step_planes(bits) * tile->ahead_stride;
+}
+
+// Computes `count` consecutive tiles of `rows` rows each.
+typedef void TileKernel(const QuantTile *first, int rows, int count);
 
 // The kernels, by the bits of the weights at `steps`.
 extern TileKernel *const tile_kernels[9];
 
 // Defines the TileKernel `name`, which calls compute(tile, column, rows, bits) with constants for `rows` and `bits`.
-#define TILE_KERNEL(name, compute, bits)                                                                           \
-    static void name(const QuantTile *tile, int rows) {                                                            \
-        _Pragma("GCC unroll 1") for (int column = 0; column < QUANT_OUTPUTS; column += tile_panels(rows) * LANES)  \
-            switch (rows) {                                                                                        \
-                TILE_CASE(1, compute, bits); TILE_CASE(2, compute, bits); TILE_CASE(3, compute, bits);             \
-                TILE_CASE(4, compute, bits); TILE_CASE(5, compute, bits); TILE_CASE(6, compute, bits);             \
-            }                                                                                                      \
+#define TILE_KERNEL(name, compute, bits)                                                           \
+    static void name(const QuantTile *first, int rows, int count) {                                \
+        QuantTile tile = *first;                                                                   \
+        switch (rows) {                                                                            \
+            TILE_CASE(1, compute, bits); TILE_CASE(2, compute, bits); TILE_CASE(3, compute, bits); \
+            TILE_CASE(4, compute, bits); TILE_CASE(5, compute, bits); TILE_CASE(6, compute, bits); \
+        }                                                                                          \
     }
-#define TILE_CASE(rows, compute, bits) case rows: if (rows <= tile_rows(bits)) compute(tile, column, rows, bits); break
+#define TILE_CASE(rows, compute, bits)                                                                                 \
+    case rows:                                                                                                         \
+        for (; rows <= tile_rows(bits) && count; count--, advance_tile(&tile, rows, bits))                             \
+            _Pragma("GCC unroll 1") for (int column = 0; column < QUANT_OUTPUTS; column += tile_panels(rows) * LANES)  \
+                compute(&tile, column, rows, bits);                                                                    \
+        break

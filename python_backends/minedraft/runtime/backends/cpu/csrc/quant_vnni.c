@@ -68,7 +68,7 @@ INLINE void add_planes(TileSums sums, const QuantTile *tile, int rows) {
 
 INLINE void compute_tile(const QuantTile *tile, int column, int rows, int bits) {
     TileSums sums;
-    start_tile(tile, sums, rows);
+    start_tile(sums, rows);
     if (bits == 8 && LANES == 16) add_planes(sums, tile, rows);
     else add_steps(sums, tile, column, rows, bits);
     finish_tile(tile, sums, column, rows);

@@ -78,6 +78,8 @@
 #endif
 
 #define HAS_SLABS (LANES == 16)
+// Only AMD's CPUs take ISA_AVX512 by default, so where it makes a difference that set is tuned for Zen and the others for Xeons.
+#define TUNED_FOR_ZEN (HAS_BF16_DOT && !HAS_AMX)
 
 #define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(1), may_alias))
 typedef float vf VECTOR(4 * LANES);
