@@ -8,9 +8,9 @@
 #define STRIP 16  // consecutive positions that are always in one block
 #define STRIPS (CHUNK / STRIP)
 
-// Each tile converts the chunk to floats again. On AVX2 that is one shuffle for each vector, which is cheaper than a panel for any
-// number of tiles. AVX-512 takes two or more instructions.
-#define MAX_DIRECT_TILES (LANES == 8 ? INT32_MAX : 3)
+// Each tile converts the chunk again. That is cheaper than a panel for any number of tiles on AVX2, where it is one shuffle for
+// each vector, and on Zen, which has four vector units. A Xeon has two for AVX-512, and the products need both.
+#define MAX_DIRECT_TILES (LANES == 8 || TUNED_FOR_ZEN ? INT32_MAX : 3)
 
 INLINE int reads_directly(const Attention *a, int tiles, int paired) {
     if (uses_amx(paired) || is_latent(a) || a->dtype == F32) return 0;
