@@ -18,7 +18,7 @@ void start_chunk(DirectChunk *chunk, const KvRange *range, int start, int of_val
 
 // A block's part is too short for the CPU's own prefetcher. A line of each strip in turn arrives faster than one strip at a time.
 INLINE void prefetch_strips(DirectChunk *chunk, long step) {
-    UNROLL for (int i = 0; i < STRIPS; i++) __builtin_prefetch(chunk->ahead[i] + chunk->prefetched, 0, 2);
+    UNROLL for (int i = 0; i < STRIPS; i++) prefetch_from_memory(chunk->ahead[i] + chunk->prefetched);
     chunk->prefetched += step;
 }
 
@@ -29,6 +29,18 @@ INLINE void prefetch_at_term(DirectChunk *chunk, long term, int vectors) {
 
 void finish_chunk(DirectChunk *chunk) {
     while (chunk->prefetched < STRIP * chunk->range->attention->head_dim * ELEMENT_BYTES) prefetch_strips(chunk, LINE);
+}
+
+// Loads a vector of the cache as floats, or with `paired` as pairs with the vector at `high`.
+INLINE vf load_operand(const char *low, const char *high, int dtype, int paired) {
+#if TUNED_FOR_ZEN && defined(__AVX512F__)
+    // On Zen a permutation of words is one instruction. Widening and shifting take up to four, and more registers than are free.
+    const __m512i indices = (__m512i)(lane_indices() * 0x10001 + (2 * LANES << 16));
+    const __m512i words = _mm512_castsi256_si512(_mm256_loadu_si256((const void *)low));
+    if (paired) return (vf)_mm512_permutex2var_epi16(words, indices, _mm512_castsi256_si512(_mm256_loadu_si256((const void *)high)));
+    if (dtype == BF16) return (vf)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, indices, words);
+#endif
+    return paired ? pair_up(load_bf16(low), load_bf16(high)) : load_cached(low, dtype);
 }
 
 // `queries`, `dtype` and `paired` are constants after inlining.
@@ -46,8 +58,7 @@ INLINE void multiply_keys_of(DirectChunk *chunk, DirectTile tile, int queries, i
             vf row[4];
             UNROLL for (int v = 0; v < vectors; v++) {
                 const char *keys = strips[v * LANES / STRIP] + offset + v * LANES % STRIP * ELEMENT_BYTES;
-                row[v] = load_cached(keys, dtype);
-                if (paired) row[v] = pair_up(row[v], load_cached(keys + stride, dtype));
+                row[v] = load_operand(keys, keys + stride, dtype, paired);
             }
             add_to_tile(sums, queries, tile.x + (d >> paired), tile.x_stride, row, paired);
             offset += stride << paired;
@@ -73,10 +84,8 @@ INLINE void multiply_values_of(DirectChunk *chunk, DirectTile tile, int queries,
                 // One position of a pair may be outside the range, and its slot may hold a NaN.
                 const char *low = paired && i < tile.first ? zeros : values, *high = i + 1 < tile.end ? values + stride : zeros;
                 vf row[4];
-                UNROLL for (int v = 0; v < vectors; v++) {
-                    row[v] = load_cached(low + v * LANES * ELEMENT_BYTES, dtype);
-                    if (paired) row[v] = pair_up(row[v], load_cached(high + v * LANES * ELEMENT_BYTES, dtype));
-                }
+                UNROLL for (int v = 0; v < vectors; v++)
+                    row[v] = load_operand(low + v * LANES * ELEMENT_BYTES, high + v * LANES * ELEMENT_BYTES, dtype, paired);
                 add_to_tile(sums, queries, tile.x + (i >> paired), tile.x_stride, row, paired);
                 values += stride << paired;
             } while ((i += 1 + paired) < strip_end);

@@ -25,7 +25,7 @@ static void compute_block(const void *argument, int task_index, int thread) {
         QuantTile tile = {.scales = address, .steps = address + SCALE_BYTES, .inputs = group_inputs(matrix, group), .ahead_stride = stride};
         tile.ahead = tile.steps + distance;
         tile.unpacked = bits < 8 && tiles > 1 ? unpacked : NULL;
-        for (int i = 0; i < SCALE_BYTES; i += LINE) prefetch_weights(address + distance + i);
+        for (int i = 0; i < SCALE_BYTES; i += LINE) prefetch_from_memory(address + distance + i);
 
         const int last = group == groups - 1;
         for (int i = 0, row = 0, layout = bits, count; i < tiles; i += count) {

@@ -30,9 +30,6 @@ INLINE int step_planes(int bits) { return bits == UNPACKED ? STEP_QUADS : bits; 
 // True for step_planes(bits) of a step's quads, evenly spread. A tile prefetches a plane at each.
 INLINE int prefetches_at(int quad, int bits) { return quad * step_planes(bits) / STEP_QUADS != (quad + 1) * step_planes(bits) / STEP_QUADS; }
 
-// Zen 5 is up to a tenth faster with the weights in its L1. A Xeon has too few buffers for L1 misses, so it takes them into the L2.
-INLINE void prefetch_weights(const char *line) { __builtin_prefetch(line, 0, TUNED_FOR_ZEN ? 3 : 2); }
-
 // A narrow tile reads a part of each plane, but prefetches consecutive lines. On Zen 3 those arrive a quarter faster.
 typedef struct {
     const char *next;
@@ -45,7 +42,7 @@ INLINE TilePrefetcher prefetcher_of(const QuantTile *tile, int column, int rows,
 }
 
 INLINE void prefetch_plane(TilePrefetcher *ahead, int rows) {
-    UNROLL for (int i = 0; i < tile_panels(rows) * (int)sizeof(vi); i += LINE) prefetch_weights(ahead->next + i);
+    UNROLL for (int i = 0; i < tile_panels(rows) * (int)sizeof(vi); i += LINE) prefetch_from_memory(ahead->next + i);
     ahead->next += ahead->stride;
 }
 

@@ -195,6 +195,10 @@ INLINE vf fmadd_in_place(vf a, vf b, vf sum) {
 }
 #endif
 
+// Prefetches weights or the KV cache. Zen 5 is up to a tenth faster with them in its L1. A Xeon has few buffers for L1 misses, so
+// it takes them into the L2.
+INLINE void prefetch_from_memory(const char *line) { __builtin_prefetch(line, 0, TUNED_FOR_ZEN ? 3 : 2); }
+
 INLINE vf splat(float value) { return value - (vf){0}; }
 INLINE vi splat_int(int32_t value) { return value + (vi){0}; }
 INLINE vi splat_pair(const char *p) {
