@@ -98,11 +98,6 @@ static void rope_row(const void *argument, int row, int thread) {
     }
 }
 
-INLINE vf sigmoid(vf x) {
-    const vf decay = exp_negative((vf)((vu)x | 0x80000000));
-    return blend(x > splat(0), splat(1), decay) / (decay + 1);
-}
-
 static void gate_attention_row(const void *argument, int row, int thread) {
     const Job *job = argument;
     const long width = gates_width(job);
@@ -111,18 +106,14 @@ static void gate_attention_row(const void *argument, int row, int thread) {
     for (long i = 0; i < width; i += LANES) store_some(x + i, width - i, load_some(x + i, width - i, 0) * sigmoid(load_some(gates + i, width - i, 0)));
 }
 
-// The activation of the gate, times the up projection.
 static void activate_piece(const void *argument, int task, int thread) {
     const Job *job = argument;
     const long width = job->layer->down_proj.inputs, pieces = CEIL_DIV(width, PIECE), row = task / pieces, first = task % pieces * PIECE;
     const float *gates = job->projected + 2 * row * width, *ups = gates + width;
     float *out = job->input + row * width;
-    const int gelu = job->model->activation == GELU_TANH;
-    for (long i = first; i < MIN(width, first + PIECE); i += LANES) {
-        vf gate = load_some(gates + i, width - i, 0), x = gate;
-        if (gelu) x = gate * fmadd(gate * gate, splat(0.07135481627f), splat(1.595769122f));  // (1 + tanh(y)) / 2 is sigmoid(2y)
-        store_some(out + i, width - i, gate * sigmoid(x) * load_some(ups + i, width - i, 0));
-    }
+    const int activation = job->model->activation;
+    for (long i = first; i < MIN(width, first + PIECE); i += LANES)
+        store_some(out + i, width - i, activate(load_some(gates + i, width - i, 0), load_some(ups + i, width - i, 0), activation));
 }
 
 // Scales and soft-caps logits. Those of tokens that a drafter does not score stay at -infinity.
@@ -215,6 +206,12 @@ static void feed_forward(ThreadPool *pool, Job *job) {
     const Layer *layer = job->layer;
     normalise(pool, job, layer->mlp_norm);
     if (layer->moe) return md_moe(pool, layer->moe, job->adapters, job->input, job->rows, job->hidden, 1);
+    if (!(layer->gate_up_lora && job->adapters) && can_fuse_activation(&layer->gate_up_proj, job->rows)) {
+        gated_quantized_linear(pool, &layer->gate_up_proj, job->input, job->rows, job->model->activation, job->projected);
+        Job swapped = *job;
+        swapped.input = job->projected, swapped.projected = job->input;
+        return project_to_residual(pool, &swapped, &layer->down_proj, layer->down_lora, layer->mlp_output_norm);
+    }
     project(pool, job, &layer->gate_up_proj, layer->gate_up_lora, job->projected, 0);
     parallel_for(pool, job->rows * CEIL_DIV(layer->down_proj.inputs, PIECE), activate_piece, job);
     project_to_residual(pool, job, &layer->down_proj, layer->down_lora, layer->mlp_output_norm);

@@ -1,12 +1,11 @@
 // The description of a model for llama.c. ../abi.py declares the same structures for Python.
 #pragma once
 
+#include "activation.h"
 #include "delta_rule.h"
 #include "experts.h"
 #include "latent.h"
 #include "lora.h"
-
-enum Activation { SILU, GELU_TANH };
 
 typedef struct {
     const float *attention_norm, *mlp_norm;

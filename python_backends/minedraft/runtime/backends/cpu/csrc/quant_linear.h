@@ -32,6 +32,7 @@ typedef struct {
     const float *x;
     Outputs out;
     int rows;
+    int activation;      // of gated_quantized_linear
     int row_parts;       // how many tasks share a block of outputs
     int stage_groups;    // how many groups one task stages
     char *staged;        // [groups][rows][staged_row_bytes]
