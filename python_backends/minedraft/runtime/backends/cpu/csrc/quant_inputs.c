@@ -4,6 +4,7 @@
 
 #define GROUP_VECTORS (QUANT_GROUP / LANES)
 #define STEP_VECTORS (STEP_INPUTS / LANES)
+#define PREFETCH_GROUPS 2
 #define MIN_TASK_GROUPS 16  // fewer are not worth waking a thread for
 
 // The butterflies go from the nearest pair to the farthest, so the result does not depend on LANES.
@@ -117,8 +118,16 @@ static void stage_group(const QuantJob *job, long row, int group) {
 
 static void stage_task(const void *argument, int task, int thread) {
     const QuantJob *job = argument;
+    const long width = job->matrix->inputs;
     const int groups = group_count(job->matrix), first = task * job->stage_groups;
-    for (int i = first; i < MIN(first + job->stage_groups, job->rows * groups); i++) stage_group(job, i / groups, i % groups);
+    // A thread takes the inputs that are in its own cache: whole rows after a norm, and columns after the MLP's wider first layer.
+    const int by_columns = width > job->matrix->outputs;
+    for (int i = first; i < MIN(first + job->stage_groups, job->rows * groups); i++) {
+        const int row = by_columns ? i % job->rows : i / groups, group = by_columns ? i / job->rows : i % groups;
+        const float *later = job->x + row * width + group * QUANT_GROUP + PREFETCH_GROUPS * (by_columns ? width : QUANT_GROUP);
+        UNROLL_LONG for (int j = 0; j < QUANT_GROUP; j += LINE / sizeof(float)) __builtin_prefetch(later + j);
+        stage_group(job, row, group);
+    }
 }
 
 void stage_quantized_inputs(QuantJob *job) {
