@@ -45,9 +45,9 @@ EXPORT void md_linear(ThreadPool *pool, const Linear *linear, const float *x, in
 // The same for QUANTIZED weights, which quant.h describes. md_linear calls it.
 EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, float *y, int accumulate);
 // Computes the gate and up projections of an MLP, and from them y[rows][outputs / 2] with `activate`. It gives the bits of the
-// separate steps, without writing the projections to memory.
-void gated_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y);
-int can_fuse_activation(const Linear *linear, int rows);
+// separate steps, without writing the projections to memory. For a layer that has no such kernel, it does nothing and returns 0.
+int gated_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y);
+int gated_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y);
 
 // A packed batch. The tokens of a sequence are adjacent and in order.
 typedef struct {

@@ -106,3 +106,17 @@ void md_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows,
     parallel_for(pool, rows, stage_row, &job);
     parallel_for(pool, job.blocks * job.groups, runners[linear->dtype], &job);
 }
+
+int gated_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y) {
+    // Memory limits a single tile of rows, and reading both halves of the matrix in turn is the slower.
+    if (linear->bias || rows <= TILE_ROWS) return 0;
+    if (linear->dtype == QUANTIZED) return gated_quantized_linear(pool, linear, x, rows, activation, y);
+#if TUNED_FOR_ZEN
+    if (linear->dtype != BF16 || in_streams(linear->small_l1) || linear->outputs % (2 * GROUP_OUTPUTS)) return 0;
+    Job job = {.linear = linear, .x = x, .y = y, .rows = rows, .gated = 1, .activation = activation};
+    job.groups = linear->outputs / (2 * GROUP_OUTPUTS);
+    job.pairs = CEIL_DIV(linear->inputs, 2);
+    multiply_slabs(pool, &job);
+#endif
+    return TUNED_FOR_ZEN;
+}

@@ -12,6 +12,7 @@ typedef struct {
     const float *x;
     float *y;
     int rows, accumulate;
+    int gated, activation;  // for gated_linear, whose `groups` are those of `y`
     int groups, blocks;  // a task computes one group of outputs for one block of rows
     long pairs;
     char *staged;      // x in the form that the kernel takes
@@ -66,7 +67,8 @@ INLINE void finish_group(const Job *job, int first_row, int rows, int group, vf 
 
 // Prefetches what finish_group will write. A store that misses would stall the reading of weights.
 INLINE void prefetch_outputs(const Job *job, long first_row, int rows, long group) {
-    const float *y = job->y + first_row * job->linear->outputs + group * GROUP_OUTPUTS;
-    for (int row = 0; row < rows; row++, y += job->linear->outputs)
+    const long width = job->linear->outputs >> job->gated;
+    const float *y = job->y + first_row * width + group * GROUP_OUTPUTS;
+    for (int row = 0; row < rows; row++, y += width)
         UNROLL for (int p = 0; p < GROUP; p++) __builtin_prefetch(y + p * LANES, 0, 2);
 }

@@ -206,8 +206,8 @@ static void feed_forward(ThreadPool *pool, Job *job) {
     const Layer *layer = job->layer;
     normalise(pool, job, layer->mlp_norm);
     if (layer->moe) return md_moe(pool, layer->moe, job->adapters, job->input, job->rows, job->hidden, 1);
-    if (!(layer->gate_up_lora && job->adapters) && can_fuse_activation(&layer->gate_up_proj, job->rows)) {
-        gated_quantized_linear(pool, &layer->gate_up_proj, job->input, job->rows, job->model->activation, job->projected);
+    const int has_adapter = layer->gate_up_lora && job->adapters;
+    if (!has_adapter && gated_linear(pool, &layer->gate_up_proj, job->input, job->rows, job->model->activation, job->projected)) {
         Job swapped = *job;
         swapped.input = job->projected, swapped.projected = job->input;
         return project_to_residual(pool, &swapped, &layer->down_proj, layer->down_lora, layer->mlp_output_norm);

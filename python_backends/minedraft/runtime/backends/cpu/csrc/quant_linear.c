@@ -79,9 +79,6 @@ static void fill_absent_outputs(const void *argument, int row, int thread) {
     for (long i = job->matrix->outputs; i < outputs; i += LANES) store_some(job->out.y + row * outputs + i, outputs - i, splat(-__builtin_inff()));
 }
 
-// Integer sums are exact, so the choice of AMX changes no bits. Its tiles would be mostly empty for a few rows.
-INLINE int takes_amx(int rows) { return HAS_AMX && rows > MAX_TILE_ROWS; }
-
 // Runs a job in passes of at most QUANT_BLOCK_ROWS rows.
 static void run_passes(const QuantJob *whole, Task *compute) {
     QuantJob job = *whole;
@@ -103,17 +100,16 @@ EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const fl
     const QuantJob job = {pool, matrix, x, {y, linear->bias, linear->outputs, matrix->outputs, accumulate}, rows};
     Task *compute = compute_block;
 #if HAS_AMX
-    if (takes_amx(rows)) compute = compute_blocks_on_amx;
+    // Integer sums are exact, so the choice of AMX changes no bits. Its tiles would be mostly empty for a few rows.
+    if (rows > MAX_TILE_ROWS) compute = compute_blocks_on_amx;
 #endif
     run_passes(&job, compute);
     if (matrix->outputs < linear->outputs) parallel_for(pool, rows, fill_absent_outputs, &job);
 }
 
-int can_fuse_activation(const Linear *linear, int rows) {
-    return linear->dtype == QUANTIZED && !linear->bias && linear->outputs % (2 * QUANT_OUTPUTS) == 0 && !takes_amx(rows);
-}
-
-void gated_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y) {
+int gated_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y) {
     const long width = linear->outputs / 2;
+    if (HAS_AMX || width % QUANT_OUTPUTS) return 0;
     run_passes(&(QuantJob){pool, (const QuantizedMatrix *)linear->weight, x, {y, NULL, width, width}, rows, activation}, compute_gated_block);
+    return 1;
 }

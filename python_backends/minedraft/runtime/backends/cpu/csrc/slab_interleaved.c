@@ -1,5 +1,6 @@
 // A linear layer over the interleaved layout of slabs.h. Every tile of rows unpacks the weights again, in registers.
 // Zen 5 does that beside its dot products at no cost, whereas storing unpacked weights would slow them by a third.
+#include "activation.h"
 #include "slabs.h"
 
 #if HAS_BF16_DOT && !HAS_AMX
@@ -53,19 +54,25 @@ static __attribute__((noinline)) void run_tile(const Tile *tile, int rows, int t
     else switch (rows) { CASE(1, 3, SHORT_SLAB_PAIRS); CASE(2, 3, SHORT_SLAB_PAIRS); CASE(3, 3, SHORT_SLAB_PAIRS); LARGE_CASES(3, SHORT_SLAB_PAIRS); }
 }
 
-void run_interleaved(const void *argument, int task, int thread) {
-    const Job *job = argument;
-    const Block block = block_of(job, task);
+// Like finish_group, for the gate and up projections of gated_linear.
+INLINE void finish_gated(const Job *job, long first_row, int rows, int group, vf (*gates)[GROUP], vf (*ups)[GROUP]) {
+    for (int row = 0; row < rows; row++) {
+        vf *y = (vf *)job->y + ((first_row + row) * job->groups + group) * GROUP;
+        UNROLL for (int p = 0; p < GROUP; p++) y[p] = activate(gates[row][p], ups[row][p], job->activation);
+    }
+}
+
+// Multiplies a block's rows by one group of the weights. If it `stores`, it finishes each tile as that is complete.
+static void multiply_group(const Job *job, Block block, int group, vf (*sums)[GROUP], int stores, vf (*gates)[GROUP]) {
     const long length = job->slab_pairs, row_bytes = length * PAIR_BYTES;
     const int tiles = CEIL_DIV(block.rows, TILE_ROWS), min_rows = block.rows / tiles, larger_tiles = block.rows % tiles;
-    const SlabGroup *header = &job->linear->groups[block.group];
+    const SlabGroup *header = &job->linear->groups[group];
     const Patch *patch = job->linear->patches + header->first_patch;
     const char *const first_x = job->staged + block.first_row * row_bytes, *x = first_x;
     _Alignas(LINE) uint8_t has_patch[LONG_SLAB_PAIRS];
     _Alignas(LINE) vi patched[LONG_SLAB_PAIRS][GROUP];
-    _Alignas(LINE) vf sums[SLAB_BLOCK_ROWS][GROUP];
     Tile tile = {.has_patch = has_patch, .patched = patched, .ahead_step = CEIL_DIV(UNIT_BYTES, tiles), .table = load_table(header->table)};
-    tile.slab = job->linear->weight + block.group * job->pairs * UNIT_BYTES;
+    tile.slab = job->linear->weight + group * job->pairs * UNIT_BYTES;
     __builtin_prefetch(header + 2, 0, 3);
     memset(sums, 0, block.rows * sizeof *sums);
 
@@ -87,11 +94,20 @@ void run_interleaved(const void *argument, int task, int thread) {
             tile.x = x + row * row_bytes;
             tile.next_x = i < tiles - 1 ? tile.x + rows * row_bytes : last ? first_x : x + job->stride;
             tile.sums = sums + row;
-            if (last) prefetch_outputs(job, block.first_row + row, rows, block.group);
+            if (last && stores) prefetch_outputs(job, block.first_row + row, rows, block.group);
             run_tile(&tile, rows, tiles, length);
-            if (last) finish_group(job, block.first_row + row, rows, block.group, tile.sums);
+            if (last && gates) finish_gated(job, block.first_row + row, rows, block.group, gates + row, tile.sums);
+            else if (last && stores) finish_group(job, block.first_row + row, rows, block.group, tile.sums);
         }
     }
+}
+
+void run_interleaved(const void *argument, int task, int thread) {
+    const Job *job = argument;
+    const Block block = block_of(job, task);
+    _Alignas(LINE) vf sums[SLAB_BLOCK_ROWS][GROUP], ups[SLAB_BLOCK_ROWS][GROUP];
+    multiply_group(job, block, block.group, sums, !job->gated, NULL);
+    if (job->gated) multiply_group(job, block, block.group + job->groups, ups, 1, sums);
 }
 
 #endif
