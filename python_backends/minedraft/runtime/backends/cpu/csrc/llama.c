@@ -208,7 +208,7 @@ static void feed_forward(ThreadPool *pool, Job *job) {
     if (layer->moe) return md_moe(pool, layer->moe, job->adapters, job->input, job->rows, job->hidden, 1);
     const int has_adapter = layer->gate_up_lora && job->adapters;
     if (!has_adapter && gated_linear(pool, &layer->gate_up_proj, job->input, job->rows, job->model->activation, job->projected)) {
-        Job swapped = *job;
+        Job swapped = *job;  // the activations are in `projected`, so the two buffers change places
         swapped.input = job->projected, swapped.projected = job->input;
         return project_to_residual(pool, &swapped, &layer->down_proj, layer->down_lora, layer->mlp_output_norm);
     }

@@ -97,7 +97,8 @@ static void run_passes(const QuantJob *whole, Task *compute) {
 
 EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, float *y, int accumulate) {
     const QuantizedMatrix *matrix = (const QuantizedMatrix *)linear->weight;
-    const QuantJob job = {pool, matrix, x, {y, linear->bias, linear->outputs, matrix->outputs, accumulate}, rows};
+    QuantJob job = {.pool = pool, .matrix = matrix, .x = x, .rows = rows};
+    job.out = (Outputs){y, linear->bias, linear->outputs, matrix->outputs, accumulate};
     Task *compute = compute_block;
 #if HAS_AMX
     // Integer sums are exact, so the choice of AMX changes no bits. Its tiles would be mostly empty for a few rows.
@@ -110,6 +111,8 @@ EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const fl
 int gated_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y) {
     const long width = linear->outputs / 2;
     if (HAS_AMX || width % QUANT_OUTPUTS) return 0;
-    run_passes(&(QuantJob){pool, (const QuantizedMatrix *)linear->weight, x, {y, NULL, width, width}, rows, activation}, compute_gated_block);
+    QuantJob job = {.pool = pool, .matrix = (const QuantizedMatrix *)linear->weight, .x = x, .rows = rows, .activation = activation};
+    job.out = (Outputs){.y = y, .stride = width, .count = width};
+    run_passes(&job, compute_gated_block);
     return 1;
 }
