@@ -76,14 +76,15 @@ def long_prompts(dataset: str, tokenizer: Any, count: int) -> list[Prompt]:
 
 async def send_load(server: Server, load: Load, prompts: list[Prompt]) -> list[Timing]:
     workload = load.workload("")
+    case = Case(server.name, concurrency=load.concurrency, peer=not server.url.startswith("grpc://"))
     send: Sender
     async with AsyncExitStack() as stack:
-        if server.url.startswith("grpc://"):
-            send = minedraft_sender(await stack.enter_async_context(AsyncClient(server.url)), workload)
-        else:
+        if case.peer:
             session = await stack.enter_async_context(aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()))
             send = await peer_sender(session, server.url, workload)
-        return await run_load(send, Case(server.name, concurrency=load.concurrency), prompts, 0)
+        else:
+            send = minedraft_sender(await stack.enter_async_context(AsyncClient(server.url)), workload)
+        return await run_load(send, case, prompts, 0)
 
 
 def tokens_per_second(name: str, prompts: list[Prompt], timings: list[Timing]) -> dict[str, float]:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -15,8 +16,8 @@ import aiohttp
 import psutil
 import pytest
 
-from minedraft.bench.load import peer_sender
-from minedraft.bench.workload import Prompt, Workload
+from minedraft.bench.load import peer_sender, run_load
+from minedraft.bench.workload import Case, Prompt, Workload
 from minedraft.errors import MineDraftError
 from minedraft.launch.http import read_url
 from minedraft.launch.installation import find_installation
@@ -170,6 +171,16 @@ def test_an_error_in_a_peers_stream_is_reported(peer):
 
     with pytest.raises(MineDraftError, match="The engine died"):
         asyncio.run(request(f"http://127.0.0.1:{peer.server_port}"))
+
+
+def test_a_peer_has_over_a_second_to_go_idle_after_its_run(peer):
+    async def timings(url):
+        async with aiohttp.ClientSession() as session:
+            send = await peer_sender(session, url, Workload("", 4, 0.0, None, 1, 128, 0))
+            return await run_load(send, Case("peer", concurrency=1, peer=True), [Prompt("hello", 1)], 0)
+
+    (timing,) = asyncio.run(timings(f"http://127.0.0.1:{peer.server_port}"))
+    assert time.monotonic() > timing.last_token + 1
 
 
 @pytest.mark.slow

@@ -16,6 +16,9 @@ from minedraft_client import AsyncClient
 # Sends (prompt, seed), and yields the number of output tokens so far whenever a chunk arrives.
 Sender = Callable[[Prompt, int], AsyncIterator[int]]
 
+# vLLM's worker polls on a whole core for a second after its last response, which would slow the next server's run.
+PEER_PAUSE_SECONDS = 1.5
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -28,7 +31,10 @@ class Timing:
 
 
 async def run_load(send: Sender, case: Case, prompts: list[Prompt], seed: int) -> list[Timing]:
-    """Sends every prompt at the case's concurrency or arrival rate, and returns the timings in prompt order."""
+    """Sends every prompt at the case's concurrency or arrival rate, and returns the timings in prompt order.
+
+    After a peer's run it pauses, so that the peer is idle when the next run starts.
+    """
     slots = asyncio.Semaphore(case.concurrency or len(prompts))
     arrivals, offset = random.Random(seed), 0.0
 
@@ -46,7 +52,10 @@ async def run_load(send: Sender, case: Case, prompts: list[Prompt], seed: int) -
     for index in range(len(prompts)):
         requests.append(timed_request(index, offset))
         offset += arrivals.expovariate(case.request_rate) if case.request_rate else 0
-    return list(await asyncio.gather(*requests))
+    timings = list(await asyncio.gather(*requests))
+    if case.peer:
+        await asyncio.sleep(PEER_PAUSE_SECONDS)
+    return timings
 
 
 def minedraft_sender(client: AsyncClient, workload: Workload) -> Sender:

@@ -70,10 +70,9 @@ class Benchmark:
                 peers = {name: await peer_sender(session, url, workload) for name, url in self._peers.items()}
                 return {"": minedraft_sender(client, workload), **peers}
 
-            for send in (
-                await senders(msgspec.structs.replace(self._workload, output_tokens=_WARM_UP_TOKENS))
-            ).values():
-                await run_load(send, Case("warm-up", concurrency=2), (self._prompts * 2)[-2:], 0)
+            warm_up = msgspec.structs.replace(self._workload, output_tokens=_WARM_UP_TOKENS)
+            for name, send in (await senders(warm_up)).items():
+                await run_load(send, Case("warm-up", concurrency=2, peer=bool(name)), (self._prompts * 2)[-2:], 0)
             self._probe.scrape(finished=2)
             by_name = await senders(self._workload)
             results = [CaseResult(case, []) for case in self._cases]
