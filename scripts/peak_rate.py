@@ -34,11 +34,12 @@ class Step(NamedTuple):
 
 
 def _vector_steps(register: str, lanes: int) -> dict[str, Step]:
-    a, b, temporary, sums = (f"%{register}{number}" for number in (15, 14, 13, "N"))
+    last = 2 * lanes - 1  # AVX2 has 16 registers, and AVX-512 has 32
+    a, b, temporary, sums = (f"%{register}{number}" for number in (last, last - 1, last - 2, "N"))
     vex = "{vex} " * (lanes == 8)
     return {
         "fma": Step(f"vfmadd231ps {a}, {b}, {sums}", lanes),
-        "bf16": Step(f"vdpbf16ps {a}, {b}, {sums}", 2 * lanes),
+        "bf16": Step(f"vdpbf16ps {a}, {b}, {sums}", 2 * lanes, num_sums=24),  # its latency is 6 on Zen
         "words": Step(f"vpmaddwd {a}, {b}, {temporary}; vpaddd {temporary}, {sums}, {sums}", 2 * lanes),
         "bytes": Step(f"vpmaddubsw {a}, {b}, {temporary}; vpaddw {temporary}, {sums}, {sums}", 4 * lanes),
         "vnni": Step(f"{vex}vpdpbusd {a}, {b}, {sums}", 4 * lanes),
