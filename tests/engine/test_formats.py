@@ -111,10 +111,20 @@ def test_a_format_stays_quantised_on_the_fused_forward_with_the_same_bits_in_any
         ("phi3", "gptq", {}),
     ],
 )
-def test_other_families_stay_quantised(family, kind, sizes, tmp_path, packed):
+def test_other_families_stay_quantised(family, kind, sizes, tmp_path, packed, monkeypatch):
     source = models.save(wide_model(family, **sizes), tmp_path / "source")
     folder, reference = formats.quantise_folder(source, tmp_path, kind)
-    assert_matches(load_worker(folder), Oracle(reference).model, 0.02)
+    worker, oracle = load_worker(folder), Oracle(reference).model
+    if "fp8" in kind and any(f"native {name} kernels" in worker.model.info.kernels for name in ("avx512", "amx")):
+        # These sets round FP8's inputs to bfloat16, which random models magnify. They must do as well as transformers
+        # in bfloat16, and the close comparison then takes a set that keeps float32.
+        prompt = torch.tensor([PROMPT])
+        expected, rounded = oracle(prompt).logits[0], Oracle(reference).model.bfloat16()(prompt).logits[0]
+        assert (logits_of(worker) - expected).norm() < (rounded - expected).norm()
+        packed.clear()
+        monkeypatch.setenv("MINEDRAFT_KERNELS", "avx512_vnni")
+        worker = load_worker(folder)
+    assert_matches(worker, oracle, 0.02)
     assert_stays_quantised(packed, folder)
 
 
