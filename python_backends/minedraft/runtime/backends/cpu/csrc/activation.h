@@ -1,4 +1,4 @@
-// The activation functions of a gated MLP.
+// Activation functions.
 #pragma once
 
 #include "simd.h"

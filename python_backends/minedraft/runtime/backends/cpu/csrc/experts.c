@@ -44,7 +44,7 @@ static void activate_row(const void *argument, int row, int thread) {
         vf gate = load_some(gates + i, inner - i, 0), up = load_some(ups + i, inner - i, 0);
         gate = blend(gate > limit, limit, gate);
         up = blend(up > limit, limit, blend(up < -limit, -limit, up));
-        store_some(run->activated + row * inner + i, inner - i, gate * logistic(gate * (gate * a.cubic * gate + a.slope)) * (up + a.offset));
+        store_some(run->activated + row * inner + i, inner - i, gate * sigmoid(gate * (gate * a.cubic * gate + a.slope)) * (up + a.offset));
     }
 }
 

@@ -2,6 +2,7 @@
 // ../../experts.py defines their arithmetic.
 #pragma once
 
+#include "activation.h"
 #include "lora.h"
 
 // Pools of one thread: one for each thread of the caller's pool, on which that thread multiplies a whole matrix by
@@ -54,8 +55,3 @@ EXPORT void md_moe(ThreadPool *pool, const Moe *moe, const AdapterRows *adapters
 
 // y[groups][rows][outputs] = x[groups][rows][inputs] times each group's matrix.
 EXPORT void md_grouped_linear(ThreadPool *pool, SerialPools serial, const Linear *matrices, int groups, const float *x, int rows, float *y);
-
-INLINE vf logistic(vf x) {
-    const vf decay = exp_negative((vf)((vu)x | 0x80000000));
-    return blend(x > splat(0), splat(1), decay) / (decay + 1);
-}

@@ -18,7 +18,7 @@ static void compute_scores(const Routing *routing, const float *logits, float *s
     vf totals = {0};
     for (long i = 0; i < count; i += LANES) {
         const vf x = load_some(logits + i, count - i, -INFINITY);
-        totals += *(vf *)(scores + i) = routing->sigmoid ? logistic(x) : exp_negative(x - largest);
+        totals += *(vf *)(scores + i) = routing->sigmoid ? sigmoid(x) : exp_negative(x - largest);
     }
     const float total = routing->sigmoid ? 1 : sum_lanes(totals);
     for (long i = 0; i < count; i += LANES) *(vf *)(scores + i) /= total;
@@ -76,7 +76,7 @@ void md_moe(ThreadPool *pool, const Moe *moe, const AdapterRows *adapters, const
     if (moe->shared_gate.outputs) md_linear(pool, &moe->shared_gate, x, rows, logits, 0);
     md_lora(pool, moe->shared_gate_lora, adapters, x, rows, logits);
     for (long row = 0; shared && row < rows; row++) {
-        weights[(row + 1) * choices - 1] = moe->shared_gate.outputs ? logistic(splat(logits[row]))[0] : 1;
+        weights[(row + 1) * choices - 1] = moe->shared_gate.outputs ? sigmoid(splat(logits[row]))[0] : 1;
         indices[(row + 1) * choices - 1] = count;
     }
     md_experts(pool, &moe->experts, adapters, x, rows, choices, weights, indices, y, accumulate);
