@@ -113,6 +113,8 @@ class VerifyRow(Row, array_like=True, gc=False):
     sample: bool = True  # false for a prefill chunk that does not reach the end of the prompt
     return_hidden_states: bool = False
     num_scored: int = 0  # its last positions, apart from one that samples, that score the prompt token after them
+    # Other tokens to try at the positions of its drafts: (the draft's depth, an offset like `draft_offset`), by depth.
+    siblings: tuple[tuple[int, int], ...] = ()
 
 
 class DraftRow(Row, array_like=True, gc=False):
@@ -178,6 +180,7 @@ class DraftCommand(Command, omit_defaults=True):
     early_stop: EarlyStop = EarlyStop()
     return_first_drafts: bool = False
     num_hidden_states: int = 0  # positions in the forwarded hidden states
+    num_siblings: int = 0  # for each draft; a drafter may ignore this
 
 
 def confidence_bin(confidence: float, bins: int) -> int:
@@ -208,6 +211,7 @@ class VerifyOutput(msgspec.Struct, omit_defaults=True):
     seconds: float = 0.0
     next_discarded: bool = False  # the pass submitted in the same call had a wrong guess
     compiling: list[int] = []  # the keys of submitted grammars that are not compiled yet
+    sibling_rows: list[int] = []  # rows whose last accepted draft is a sibling
 
 
 def guesses_hold(batch: VerifyBatch, previous_rows: list[VerifyRow], previous: VerifyOutput) -> bool:
@@ -225,6 +229,9 @@ class DraftOutput(msgspec.Struct, omit_defaults=True):
     width: int = 0  # row i's drafts start at i * width in the tensor
     first_drafts: list[int] = []  # of each row, if the command asked for them
     seconds: float = 0.0
+    # Empty, or for each row and draft: its siblings' probabilities, given that the draft is wrong. A row of the tensor
+    # then has `width / (1 + num_siblings)` places for drafts, followed by `num_siblings` for each of those.
+    sibling_probabilities: list[list[list[float]]] = []
 
 
 class KVCacheGroup(msgspec.Struct, frozen=True):
@@ -264,6 +271,7 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_drafts: int = MAX_DRAFTS
     stops_early: bool = True  # false if the drafting loop is a CUDA graph, which always runs every step
     draft_block_size: int = 0  # if the drafter makes all of a row's drafts in one pass, that pass's tokens per row
+    verifies_siblings: bool = False
 
     @property
     def groups(self) -> tuple[KVCacheGroup, ...]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minedraft.protocol import HiddenStateSpec
-from minedraft.runtime.attention_metadata import SequenceSpan
+from minedraft.runtime.attention_metadata import AttentionMetadata, SequenceSpan
 from minedraft.runtime.backends.cpu.backend import cpu_backend
 from minedraft.runtime.backends.cpu.build import supported_instruction_sets
 from minedraft.runtime.backends.cpu.llama import NativeLlama
@@ -33,9 +33,9 @@ def checkpoint(request, tmp_path_factory):
     return models.save(model, tmp_path_factory.mktemp("model")), model(TOKENS[None], output_hidden_states=True)
 
 
-def load(folder, kernels, dtype, threads):
+def load(folder, kernels, dtype, threads, **changes):
     context = {"backend": cpu_backend(kernels, threads)}
-    model = load_worker(folder, dtype=dtype, block_size=16, device_context=context).model
+    model = load_worker(folder, dtype=dtype, block_size=16, device_context=context, **changes).model
     assert isinstance(model.forward, NativeLlama)
     return model
 
@@ -59,12 +59,42 @@ def test_logits_are_the_same_bits_in_any_pass(checkpoint, kernels, dtype):
     assert torch.equal(model.run(torch.cat([TOKENS[35:], TOKENS]), spans).logits[1:], prefill[-3:]), "in a batch"
 
 
+def assert_siblings_have_the_bits_of_drafts(model):
+    """The second sequence's drafts cross the end of a chunk of attention. The first sequence has one sibling."""
+    others, siblings = TOKENS[35:], [(1, 62, 9), (1, 62, 10), (1, 63, 11), (1, 64, 12), (1, 65, 13), (0, 37, 14)]
+    spans = [SequenceSpan(36, 40, OTHER_BLOCKS, 4), SequenceSpan(61, 67, BLOCKS, 6)]
+
+    def last_logits(tokens):
+        return model.run(tokens, [SequenceSpan(0, len(tokens), list(range(10, 15)), 1)]).logits[0].clone()
+
+    model.run(torch.cat([others[:36], TOKENS[:61]]), [span._replace(start=0, end=span.start) for span in spans])
+    tokens = torch.cat([others[36:], TOKENS[61:67]])
+    expected = [*model.run(tokens, spans).logits.clone()]
+    expected += [last_logits(torch.tensor([*(others, TOKENS)[row][:at], token])) for row, at, token in siblings]
+    after_sibling = last_logits(torch.tensor([*TOKENS[:63], 11, 15]))
+
+    rows, positions, ids = map(list, zip(*siblings, strict=True))
+    metadata = AttentionMetadata.of(spans, num_groups=len(model.info.groups)).with_siblings(positions, rows)
+    assert torch.equal(model.execute(torch.cat([tokens, torch.tensor(ids)]), metadata).logits, torch.stack(expected))
+    model.forward.store_sibling(metadata, len(tokens) + 2)
+    assert torch.equal(model.run(torch.tensor([15]), [SequenceSpan(64, 65, BLOCKS, 1)]).logits[0], after_sibling)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32", "int8", "int4"])
+@pytest.mark.parametrize("kernels", supported_instruction_sets())
+@torch.inference_mode()
+def test_a_siblings_logits_and_kv_are_the_bits_that_it_has_as_a_draft(checkpoint, kernels, precision):
+    dtype, quantization = ("bfloat16", precision) if precision.startswith("int") else (precision, None)
+    assert_siblings_have_the_bits_of_drafts(load(checkpoint[0], kernels, dtype, 1, quantization=quantization))
+
+
 @pytest.mark.parametrize("kernels", [supported_instruction_sets()[:1], ["amx_emulated"]], ids=["native", "amx"])
 @torch.inference_mode()
 def test_logits_are_the_same_bits_with_128_threads(checkpoint, kernels):
     alone, many = (load(checkpoint[0], *kernels, "bfloat16", threads) for threads in (1, 128))
     expected = logits_in_passes(alone, 75)
     assert torch.equal(logits_in_passes(many, 75), expected) and torch.equal(logits_in_passes(many, 18), expected)
+    assert_siblings_have_the_bits_of_drafts(many)
 
 
 @torch.inference_mode()

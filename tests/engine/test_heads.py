@@ -147,6 +147,16 @@ def test_draft_logits_stay_correct_through_prefix_hits_preemption_and_plain_step
     assert answer.ids == plain[1] and min(checked.rounds) == len(heads.PROMPTS[1]) + 4
 
 
+@pytest.mark.parametrize("name", ["eagle", "eagle3, speculators", "dflash, z-lab"])
+def test_a_head_gets_the_hidden_states_of_an_accepted_sibling(cases, name):
+    checked = CheckedPair(*cases(name))
+    harness = Harness(*checked.pair, k=heads.K, siblings=40, max_num_batched_tokens=256)
+    answers = [submit(harness, index) for index in range(len(heads.PROMPTS))]
+    harness.finish()
+    assert harness.metric(names.SIBLINGS_ACCEPTED) and not harness.metric(names.FAILURES, "drafter")
+    assert [answer.ids for answer in answers] == [answer.ids for answer in heads.run(checked.pair, "plain")]
+
+
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_auto_drafts_with_a_cheap_head_and_gives_plains_tokens(cases, name):
     """The first plans come from the pass times that the workers report, which here make drafting nearly free."""

@@ -54,6 +54,14 @@ def test_drafts_are_accepted_and_rejected_under_an_adapter(tiny_folders, tiny_or
     assert 0 < assert_follows_the_oracles(harness, oracles, PROMPT, 40)["slight"].acceptance < 1
 
 
+@pytest.mark.slow
+def test_siblings_have_their_requests_adapter(tiny_folders, tiny_oracle, tiny_pair, tmp_path):
+    modules, oracles = save_adapters(tiny_oracle, tmp_path, slight=EVERY_LINEAR | {"lora_alpha": 1})
+    harness = Harness(load_worker(tiny_folders[0], lora_modules=modules), tiny_pair[1], siblings=3)
+    assert_follows_the_oracles(harness, oracles, PROMPT, 40)
+    assert harness.metric(names.SIBLINGS_ACCEPTED) > 4
+
+
 def test_a_cached_prefix_is_shared_only_under_the_same_adapter(verifier, adapters, tiny_pair):
     harness = Harness(verifier, tiny_pair[1])
     for cached in (0, 36):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from minedraft.engine.metrics import definitions as names
 from minedraft.protocol import SamplingParams, VerifyRow
 from minedraft.runtime.backends.reference import torch_backend
 from support import models
@@ -103,6 +104,35 @@ def test_a_rejected_draft_fails_nothing_whatever_its_id(poisoned, tiny_pair, tin
     answer = Harness(poisoned, FixedDrafter(tiny_pair[1], token), k=2).generate(PROMPT, **NOT_POISON)
     assert answer.request.draft_tokens and len(answer.ids) == 8
     tiny_oracle.check(PROMPT, answer.ids, margin=1e-4, **NOT_POISON)
+
+
+class FixedSiblings(FixedDrafter):
+    """Replaces every draft with one id, and its one sibling with another."""
+
+    def __init__(self, worker, token, sibling):
+        super().__init__(worker, token)
+        self._sibling = sibling
+
+    def draft(self, command, forwarded):
+        output, drafts = super().draft(command, forwarded)
+        drafts.view(-1, output.width)[:, output.width // 2 :] = self._sibling
+        output.confidences = [[0.5] * len(row) for row in output.confidences]
+        output.sibling_probabilities = [[[1.0]] * len(row) for row in output.confidences]
+        return output, drafts
+
+
+@pytest.mark.parametrize("poisoned", ["native"], indirect=True)
+def test_a_nan_reaches_neither_a_sibling_from_its_draft_nor_a_draft_from_its_sibling(poisoned, tiny_pair):
+    parameters = {"logit_bias": {50: 100}, "max_tokens": 9}
+    for draft, sibling in ((POISON, 50), (50, POISON), (50, 2**31 - 1), (50, -1)):
+        harness = Harness(poisoned, FixedSiblings(tiny_pair[1], draft, sibling), k=2, siblings=1)
+        answer = harness.generate(PROMPT, **parameters)
+        assert answer.ids == [50] * 9 and answer.request.accepted_tokens >= 4 and harness.metric(names.SIBLINGS)
+
+    harness = Harness(poisoned, FixedSiblings(tiny_pair[1], 51, POISON), k=2, siblings=1)
+    parameters = {"logit_bias": {50: 100, POISON: 70}, "repetition_penalty": 100.0}
+    assert harness.generate(PROMPT, stop_token_ids=[POISON], **parameters).ids == [50, POISON]
+    assert_failed(harness.generate(PROMPT, **parameters), 3)
 
 
 def test_the_logits_after_an_accepted_draft_count_only_if_the_request_goes_on(poisoned, tiny_pair):

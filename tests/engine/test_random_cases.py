@@ -59,13 +59,12 @@ def choices_of(answer, count):
     ]
 
 
-def run_mix(pair, rng):
+def run_mix(pair, rng, siblings):
     """Checks one mix, and returns its number of preemptions."""
     verifier = Described(pair[0], num_blocks=rng.randint(12, 24), max_model_len=48)
     limits = {"max_num_seqs": rng.randint(2, 8), "max_num_batched_tokens": rng.choice([8, 20, 64])}
-    harness = Harness(
-        verifier, pair[1], rng.choice(MODES), rng.randint(1, 5), enable_prefix_caching=rng.random() < 0.7, **limits
-    )
+    plan = rng.choice(MODES), rng.randint(1, 5), siblings
+    harness = Harness(verifier, pair[1], *plan, enable_prefix_caching=rng.random() < 0.7, **limits)
     shared_prefix, asked = rng.choices(range(4, models.VOCAB_SIZE), k=9), []
     for _ in range(rng.randint(3, 6)):
         prompt, parameters = random_request(rng, shared_prefix)
@@ -87,9 +86,10 @@ def run_mix(pair, rng):
     return harness.metric(names.PREEMPTIONS)
 
 
+@pytest.mark.parametrize("siblings", [0, 3])
 @pytest.mark.parametrize("first_seed", range(0, MIXES, 10))
-def test_each_request_of_a_random_mix_gets_what_plain_gives_it_alone(tiny_pair, first_seed):
-    preemptions = sum(run_mix(tiny_pair, random.Random(seed)) for seed in range(first_seed, first_seed + 10))
+def test_each_request_of_a_random_mix_gets_what_plain_gives_it_alone(tiny_pair, first_seed, siblings):
+    preemptions = sum(run_mix(tiny_pair, random.Random(seed), siblings) for seed in range(first_seed, first_seed + 10))
     print(f"{preemptions:.0f} preemptions")
     assert preemptions
 

@@ -137,12 +137,15 @@ def _input_processor(info, share_prefixes, policy="fcfs"):
 
 
 class Harness:
-    """Greedy, streamed and k = 4 unless told otherwise. The drafter counts as a device of its own."""
+    """Greedy, streamed and k = 4 unless told otherwise. The drafter counts as a device of its own by default.
 
-    def __init__(self, verifier, drafter=None, mode="sequential", k=4, **settings):
+    With `siblings`, a fixed mode asks for that many for each draft, and verifies all that are likely enough.
+    """
+
+    def __init__(self, verifier, drafter=None, mode="sequential", k=4, siblings=0, draft_device="cpu:1", **settings):
         settings = EngineSettings(mode=mode if drafter else "plain", num_speculative_tokens=k, **settings)
         self.engine = Engine(
-            settings, Described(verifier, device="cpu:0"), drafter and Described(drafter, device="cpu:1")
+            settings, Described(verifier, device="cpu:0"), drafter and Described(drafter, device=draft_device)
         )
         self.input_processor = _input_processor(
             self.engine.verifier_info, settings.enable_prefix_caching, settings.scheduling_policy
@@ -150,6 +153,11 @@ class Harness:
         # These two come from measured times. Constants give a fixed mode the same steps on every machine.
         self.engine.timer.min_lead = math.inf
         self.engine.planner._prefill_ratio = lambda: 1.0
+        if siblings:
+            fixed = self.engine.planner._fixed
+            self.engine.planner._fixed = lambda: replace(
+                fixed(), num_siblings=siblings, budget=lambda _tokens, _rows, survivals: len(survivals)
+            )
         self.scheduler = self.engine.scheduler
         self.metric = self.engine.recorder.metrics.get
 

@@ -6,11 +6,12 @@ import msgspec
 import pytest
 
 from minedraft.bench.simulation import SimulatedWorker, Simulation, Traffic
-from minedraft.protocol import HiddenStateSpec, Row
+from minedraft.protocol import EarlyStop, HiddenStateSpec, Row
+from minedraft.scheduling.planner.acceptance import SiblingModel
 from minedraft.scheduling.planner.costs import CostLearner, CostProfile, Work
 from minedraft.scheduling.planner.planner import Planner
 from minedraft.scheduling.scheduler import Scheduler
-from minedraft.scheduling.sequence import Sequence
+from minedraft.scheduling.sequence import Drafts, Sequence, Sibling
 from minedraft.scheduling.step import Mode, Plan
 from minedraft.scheduling.trimming import trim
 from minedraft.settings import EngineSettings
@@ -190,11 +191,45 @@ def test_a_wrong_guess_costs_no_more_than_sequential_and_a_right_one_gains(concu
 
 
 def test_one_budget_goes_to_the_likeliest_drafts():
-    confidences = [[0.9, 0.9, 0.9], [0.2, 0.99, 0.99], [], [0.8, 0.1]]
-    assert trim(confidences, Plan(Mode.PARALLEL, 3), 4, max_drafts=99) == ([3, 3, 0, 2], 0)
-    assert trim(confidences, Plan(Mode.PARALLEL, 3), 4, max_drafts=4) == ([3, 0, 0, 1], 0)
+    rows = [Drafts(None, 0, each, 1) for each in ([0.9, 0.9, 0.9], [0.2, 0.99, 0.99], [], [0.8, 0.1])]
+    assert trim(rows, Plan(Mode.PARALLEL, 3), 4, max_tokens=99, max_depth=3) == ([3, 3, 0, 2], [[]] * 4, 0)
+    assert trim(rows, Plan(Mode.PARALLEL, 3), 4, max_tokens=4, max_depth=3) == ([3, 0, 0, 1], [[]] * 4, 0)
     two_each = Plan(Mode.PARALLEL, 3, budget=lambda _tokens, rows, _survivals: 2 * rows)
-    assert trim(confidences, two_each, 4, max_drafts=99) == ([3, 2, 0, 1], pytest.approx(0.2 * 0.99 * 0.99))
+    assert trim(rows, two_each, 4, 99, 3) == ([3, 2, 0, 1], [[]] * 4, pytest.approx(0.2 * 0.99 * 0.99))
+
+
+def test_siblings_share_the_budget_and_never_come_without_their_draft():
+    first, second, late, hopeless = Sibling(0, 3, 0.8), Sibling(0, 4, 0.1), Sibling(2, 7, 1.0), Sibling(1, 5, 0.01)
+    rows = [Drafts(None, 0, [0.6, 0.9, 0.1], 1, siblings=[first, second, hopeless, late])]
+
+    def kept(count, max_depth=3, num_siblings=2):
+        plan = Plan(Mode.SEQUENTIAL, 3, EarlyStop(), lambda *_: count, num_siblings=num_siblings)
+        counts, siblings, _ = trim(rows, plan, 1, 99, max_depth)
+        return counts[0], siblings[0]
+
+    assert [kept(count) for count in (2, 3, 4, 5)] == [(2, []), (2, [first]), (3, [first]), (3, [first, late])]
+    assert kept(6) == (3, [first, second, late]) and kept(4, max_depth=2) == (2, [first, second])
+    assert kept(3, num_siblings=0) == (3, [])
+
+
+def test_the_chance_of_a_sibling_is_learnt():
+    for rate in (0.1, 0.6):
+        model, rng = SiblingModel(), random.Random(0)
+        for _ in range(1000):
+            model.observe(0.4, rng.random() < rate)
+        assert model.scale * 0.4 == pytest.approx(rate, abs=0.06)
+
+
+@pytest.mark.parametrize(("requests", "verifies", "expected"), [(1, True, 3), (1, False, 0), (40, True, 0)])
+def test_auto_asks_for_siblings_only_while_the_verifier_has_room_for_them(requests, verifies, expected):
+    verifier = msgspec.structs.replace(SimulatedWorker(VERIFIER, "cuda:0").info(), verifies_siblings=verifies)
+    infos = verifier, SimulatedWorker(DRAFTER, "cuda:0").info()
+    scheduler = Scheduler(EngineSettings(), *infos)
+    planner = Planner(EngineSettings(), scheduler, *infos)
+    for _ in range(requests):
+        scheduler.add(Sequence([1], 100))
+    scheduler.admit()
+    assert (planner.plan().mode, planner.plan().num_siblings) == (Mode.SEQUENTIAL, expected)
 
 
 def test_extra_drafts_raise_the_tokens_that_one_budget_yields():

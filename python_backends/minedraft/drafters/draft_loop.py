@@ -1,7 +1,7 @@
 """The loop that makes one draft after another. It runs eagerly, and CUDA graphs capture the same code."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ class DraftLoop:
     block_tables: Tensor
     drafts: Tensor | None  # the uncommitted tokens so far, padded; kept only for the penalties
     depth: int = 0
+    scores: Tensor = field(init=False)  # of the last step, after the logit processors
 
     def step(self, restrict: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """Makes one draft for each row, and returns the tokens and their confidences.
@@ -48,7 +49,8 @@ class DraftLoop:
         scores, self.state, confidences = self.draft_step(
             self.state, DraftStepInput(depth, self.num_steps, self.previous, context)
         )
-        self.previous, probabilities = self.sampler.sample(restrict(scores), self.sampling, sampled, self.drafts)
+        self.scores = restrict(scores)
+        self.previous, probabilities = self.sampler.sample(self.scores, self.sampling, sampled, self.drafts)
         if self.sampling.penalties:
             new = self.previous.int()[:, None]
             self.drafts = new if self.drafts is None else torch.cat([self.drafts, new], dim=1)

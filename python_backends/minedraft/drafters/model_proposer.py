@@ -13,6 +13,7 @@ from torch import Tensor
 from minedraft.drafters.cuda_graphs import DraftLoopGraphs
 from minedraft.drafters.draft_loop import DraftLoop, kv_end
 from minedraft.drafters.proposer import DraftStep, DraftStepInput, DraftStepOutput, Proposal, State
+from minedraft.drafters.siblings import SiblingFinder
 from minedraft.errors import GrammarError, WorkerError
 from minedraft.protocol import DraftCommand, DraftRow, WorkerInfo, acceptance_probability
 from minedraft.runtime.attention_metadata import SequenceSpan
@@ -72,7 +73,10 @@ class ModelProposer:
             self.requests.apply(command.update)
             self.sampler.states.apply(command.update)
             indices = [index for index, row in enumerate(command.rows) if row.max_new_drafts]
-            if (made := self._run_round(command, forwarded, indices)) is None:
+            finder = None
+            if command.num_siblings and self.graphs is None:
+                finder = SiblingFinder(command, self.sampler, int(self._example_hidden_state is not None))
+            if (made := self._run_round(command, forwarded, indices, finder)) is None:
                 self.model.wait(self.model.record_event())  # Triton takes the input buffers back after this call
                 drafts = torch.zeros(len(command.rows), 1, dtype=torch.int32)
                 return Proposal(drafts, drafts, [[] for _ in command.rows])
@@ -80,12 +84,14 @@ class ModelProposer:
             if len(indices) < len(command.rows):
                 padded = drafts.new_zeros(len(command.rows), drafts.shape[1])
                 drafts = padded.index_put_((upload(indices, drafts.device),), drafts)
+            drafts, siblings = finder.append_to(drafts) if finder else (drafts, [])
             host_drafts = start_download(drafts)
             by_row = (_known(values[:count]) for values, count in zip(self._read(confidences), counts, strict=True))
-            return Proposal(drafts, host_drafts, [next(by_row) if row.max_new_drafts else [] for row in command.rows])
+            of_all_rows = [next(by_row) if row.max_new_drafts else [] for row in command.rows]
+            return Proposal(drafts, host_drafts, of_all_rows, siblings)
 
     def _run_round(
-        self, command: DraftCommand, forwarded: Sequence[Tensor], indices: list[int]
+        self, command: DraftCommand, forwarded: Sequence[Tensor], indices: list[int], finder: SiblingFinder | None
     ) -> tuple[Tensor, Tensor, list[int]] | None:
         """Computes each row's new tokens, and drafts for the rows `indices`, if any. Returns as `_run_eagerly` does."""
         info, is_head = self.info, self._example_hidden_state is not None
@@ -107,7 +113,7 @@ class ModelProposer:
             if rows and graphs:
                 graphs.start_from(rows, earlier, state)
             elif rows:
-                return self._run_eagerly(self._start_loop(inputs, state, rows, indices), rows, command)
+                return self._run_eagerly(self._start_loop(inputs, state, rows, indices), command, indices, finder)
         # Graphs skip grammar masks: fewer drafts are accepted, and the output is unchanged.
         return (*graphs.run(rows, command.target_vocab_size), counts) if rows and graphs else None
 
@@ -132,10 +138,11 @@ class ModelProposer:
         )
 
     def _run_eagerly(
-        self, loop: DraftLoop, rows: list[DraftRow], command: DraftCommand
+        self, loop: DraftLoop, command: DraftCommand, row_indices: list[int], finder: SiblingFinder | None
     ) -> tuple[Tensor, Tensor, list[int]]:
         """Runs the loop, dropping each row when it is done. Returns the drafts, their confidences and their counts."""
         device, states, early_stop = self.model.device, self.sampler.states, command.early_stop
+        rows = [command.rows[index] for index in row_indices]
         drafts, confidences = list[Tensor](), list[Tensor]()
         counts, survival = [0] * len(rows), [1.0] * len(rows)
         active, indices = list(range(len(rows))), None
@@ -156,6 +163,8 @@ class ModelProposer:
 
         for depth in range(loop.num_steps):
             tokens, values = loop.step(restrict)
+            if finder:
+                finder.add_step([row_indices[index] for index in active], loop.scores, tokens)
             for column, new in ((drafts, tokens), (confidences, values)):
                 column.append(new if indices is None else new.new_zeros(len(rows)).index_put_((indices,), new))
             for index in active:

@@ -16,6 +16,7 @@ class Proposal(NamedTuple):
     drafts: Tensor  # a new, contiguous int32 tensor, [rows, width], whose values are ready
     host_drafts: Tensor  # the same on the host
     confidences: list[list[float]]  # for each row: one for each draft that was made
+    sibling_probabilities: list[list[list[float]]] = []  # as in `DraftOutput`  # noqa: RUF012
 
 
 class Proposer(Protocol):

@@ -153,7 +153,7 @@ class Engine:
         command = VerifyCommand(collect=was_in_flight, max_wait=delay or None)
         if call:
             command.submit, command.collect, timing.submitted = call.batch, was_in_flight or call.synchronous, True
-            timer.submitted(Work.of(call.batch.rows))
+            timer.submitted(Work.of_verifier(call.batch.rows))
         self.step_allowance = command.timeout = max(self.planner.settings.worker_timeout, timer.timeout())
         timing.verify_called = self._clock()
         try:

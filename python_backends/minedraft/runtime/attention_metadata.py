@@ -1,14 +1,14 @@
 """Describes a packed batch to the attention layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minedraft.runtime.transfer import upload
+from minedraft.runtime.transfer import upload, upload_lists
 
 
 class SequenceSpan(NamedTuple):
@@ -32,6 +32,8 @@ class AttentionMetadata:
     logits_indices: Tensor  # the tokens that need logits, ascending
     # [sequences]: the position of each sequence's first draft, or else its end. None if all tokens are drafts.
     committed_ends: Tensor | None = None
+    # Tokens after all the sequences, for a `SiblingForward`. Each shares its position with a draft of its sequence.
+    num_siblings: int = field(default=0, kw_only=True)
 
     @classmethod
     def of(
@@ -63,7 +65,19 @@ class AttentionMetadata:
         positions = (first_positions[:, None] + indices[:length]).flatten()
         return cls(positions, tokens // length, indices[::length].contiguous(), block_tables, tokens)
 
+    def with_siblings(self, positions: list[int], request_indices: list[int]) -> "AttentionMetadata":
+        """Adds siblings, all with logits. Those of a sequence must be adjacent, and their positions must not fall."""
+        first, count = len(self.positions), len(positions)
+        added = upload_lists(self.positions.device, positions, request_indices, list(range(first, first + count)))
+        return replace(
+            self,
+            positions=torch.cat([self.positions, added[0]]),
+            request_indices=torch.cat([self.request_indices, added[1]]),
+            logits_indices=torch.cat([self.logits_indices, added[2]]),
+            num_siblings=count,
+        )
+
     def tensors(self) -> tuple[Tensor, ...]:
-        """Returns its fields in order."""
+        """Returns its tensors in the order of its fields."""
         fields = self.positions, self.request_indices, self.query_start_loc, self.block_tables, self.logits_indices
         return fields if self.committed_ends is None else (*fields, self.committed_ends)

@@ -55,6 +55,16 @@ Forward = Callable[[Tensor, ForwardContext, Tensor | None], ModelOutput]
 
 
 @runtime_checkable
+class SiblingForward(Protocol):
+    """A forward that may take siblings. A sibling sees the positions before its own, and its KV is not cached."""
+
+    takes_siblings: bool
+
+    def store_sibling(self, metadata: AttentionMetadata, token_index: int) -> None:
+        """Caches the KV of a sibling of the last pass, in place of the draft at its position."""
+
+
+@runtime_checkable
 class SplitForward(Protocol):
     """A language model whose output head can run separately, outside a CUDA graph."""
 

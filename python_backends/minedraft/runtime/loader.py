@@ -23,7 +23,7 @@ from minedraft.runtime.builder import build_runner, check_weights_fit, report_lo
 from minedraft.runtime.device import DeviceContext, init_device
 from minedraft.runtime.distributed.group import LeaderGroup, TensorParallelGroup
 from minedraft.runtime.distributed.sharding import gather_kv, shard_model
-from minedraft.runtime.forward_context import Forward
+from minedraft.runtime.forward_context import Forward, SiblingForward
 from minedraft.runtime.layers.fused import use_fused_ops
 from minedraft.runtime.layers.llama4 import replace_llama4_moe
 from minedraft.runtime.layers.lora import Adapters
@@ -108,6 +108,7 @@ def load_on_device(
         hidden_state_spec=hidden_state_spec,
         adapters=adapters.names if adapters else (),
         torch_threads=1 if isinstance(forward, NativeLlama) else model.info.torch_threads,
+        verifies_siblings=isinstance(forward, SiblingForward) and forward.takes_siblings,
         pass_seconds=time_passes(model.trial_pass, model.info.max_model_len, slowest),
         sharded_bytes=tuple(ranks.all_gather_int(sharded_bytes)) if ranks else (),
     )

@@ -30,6 +30,12 @@ class Sampler:
         """
         return self._backend.process_and_sample(logits, self.states.tables, batch, positions, drafts)
 
+    def runners_up(
+        self, scores: Tensor, batch: SamplingBatch, positions: Tensor, best: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """See `SamplingBackend.runners_up`. `scores` are the logits as `sample` left them, and `best` its tokens."""
+        return self._backend.runners_up(scores, self.states.tables, batch, positions, best, count)
+
     def verify(self, logits: Tensor, batch: SamplingBatch, rows: LogitRows, tokens: Tensor) -> Tensor:
         """Samples at every position, and accepts drafts. See `SamplingBackend.commit` for `tokens` and the result."""
         sampled = self.sample(logits, batch, rows.positions, rows.drafts() if batch.penalties else None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from minedraft.protocol import DraftCommand, DraftOutput, DraftRow, Forwarded, WorkerInfo
 from minedraft.scheduling.cache.manager import KVCacheManager
 from minedraft.scheduling.draft_truncation import drafter_view, omitted_positions, truncated
-from minedraft.scheduling.sequence import Drafts, KVState, Sequence
+from minedraft.scheduling.sequence import Drafts, KVState, Sequence, Sibling
 from minedraft.scheduling.step import DraftCall, Plan, VerifyCall
 
 # When every draft is accepted, the drafter lacks the KV of its last draft and of the verifier's token.
@@ -85,16 +85,20 @@ class DraftScheduler:
                 sequence.drafts = Drafts(tensor, offset + 1, confidences[1:], position + 1, output.first_drafts[index])
             elif confidences:
                 sequence.drafts = Drafts(tensor, offset, confidences, position)
+                sequence.drafts.siblings = siblings_of(call, output, index)
                 self.cache.truncate(sequence.draft, row.end + len(confidences) - 1)
             else:
                 self.cache.truncate(sequence.draft, row.end if sequence.drafts else sequence.draft.num_computed)
 
-    def on_verified(self, sequence: Sequence) -> None:
-        """Keeps the KV of the accepted drafts, and of the lookahead drafts if their guess was right."""
+    def on_verified(self, sequence: Sequence, *, sibling: bool = False) -> None:
+        """Keeps the KV of the accepted drafts, and of the lookahead drafts if their guess was right.
+
+        With `sibling`, the last accepted token is one whose KV the drafter has not computed.
+        """
         state, drafts = sequence.draft, sequence.drafts
         if state.capacity:
             view = drafter_view(sequence)
-            self.cache.commit(view, state, min(state.num_scheduled, len(view.tokens) - 1))
+            self.cache.commit(view, state, min(state.num_scheduled, len(view.tokens) - 1 - sibling))
             end = drafts.position - sequence.num_omitted + len(drafts.confidences) - 1 if drafts else state.num_computed
             self.cache.truncate(state, end)
 
@@ -113,11 +117,15 @@ class DraftScheduler:
         """Takes the hidden states of a pass whose tokens are committed."""
 
     def _new_call(self, plan: Plan) -> DraftCall:
-        return DraftCall(DraftCommand([], target_vocab_size=self._target_vocab_size, early_stop=plan.early_stop))
+        command = DraftCommand([], target_vocab_size=self._target_vocab_size, early_stop=plan.early_stop)
+        command.num_siblings = plan.num_siblings
+        return DraftCall(command)
 
     def _finish_call(self, call: DraftCall) -> DraftCall | None:
         if not call.sequences:
             return None
+        if call.command.num_siblings and not any(each.takes_siblings for each in call.sequences):
+            call.command.num_siblings = 0
         call.command.update = self.cache.tracker.take_update()
         return call
 
@@ -187,6 +195,19 @@ class DraftScheduler:
         call.command.rows.append(DraftRow(self.cache.tracker.send_tokens(drafter_view(sequence), state), start, end))
         call.sequences.append(sequence)
         return end - start
+
+
+def siblings_of(call: DraftCall, output: DraftOutput, index: int) -> list[Sibling]:
+    """Returns the siblings that the drafter offers for one row."""
+    if not (output.sibling_probabilities and call.sequences[index].takes_siblings):
+        return []
+    count = call.command.num_siblings
+    first = output.width // (1 + count)
+    return [
+        Sibling(depth, first + depth * count + rank, probability)
+        for depth, probabilities in enumerate(output.sibling_probabilities[index])
+        for rank, probability in enumerate(probabilities)
+    ]
 
 
 def _lag(sequence: Sequence) -> int:

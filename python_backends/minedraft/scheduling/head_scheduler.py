@@ -7,7 +7,7 @@ unless it is preempted and recomputed.
 
 from minedraft.protocol import DraftOutput, DraftRow, Forwarded
 from minedraft.scheduling.cache.manager import KVCacheManager
-from minedraft.scheduling.draft_scheduler import DraftRequest, DraftScheduler
+from minedraft.scheduling.draft_scheduler import DraftRequest, DraftScheduler, siblings_of
 from minedraft.scheduling.sequence import Drafts, HiddenStates, Sequence
 from minedraft.scheduling.step import DraftCall, Plan, VerifyCall
 
@@ -55,11 +55,12 @@ class HeadDraftScheduler(DraftScheduler):
                 continue
             if output.confidences[index]:
                 sequence.drafts = Drafts(tensor, index * output.width, output.confidences[index], row.end + 1)
+                sequence.drafts.siblings = siblings_of(call, output, index)
             # The KV of its drafts came from its own hidden states, not the target's, so none of it is kept.
             self.cache.commit(sequence, sequence.draft, row.end)
             self.cache.truncate(sequence.draft, row.end)
 
-    def on_verified(self, sequence: Sequence) -> None:
+    def on_verified(self, sequence: Sequence, *, sibling: bool = False) -> None:
         """Does nothing: `update_from_output` has kept no KV that could be rejected."""
 
     def forget(self, sequence: Sequence) -> None:

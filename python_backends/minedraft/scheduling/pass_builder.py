@@ -75,11 +75,15 @@ class PassBuilder:
         """Returns how many drafts to verify, for each row that has any. Inline drafts get what the drafter's leave."""
         offered = [drafts for drafts in call.drafts if drafts]
         counts: list[int] = []
-        if confidences := [drafts.confidences[: self._cache.max_drafts] for drafts in offered if not drafts.tokens]:
-            counts, call.best_trimmed = trim(confidences, plan, call.num_tokens, self._max_tokens - call.num_tokens)
+        if made := [drafts for drafts in offered if not drafts.tokens]:
+            limits = self._max_tokens - call.num_tokens, self._cache.max_drafts
+            counts, siblings, call.best_trimmed = trim(made, plan, call.num_tokens, *limits)
+            for drafts, kept in zip(made, siblings, strict=True):
+                drafts.siblings = kept
         if len(counts) == len(offered):
             return counts
-        num_tokens, inline = call.num_tokens + sum(counts), [drafts for drafts in offered if drafts.tokens]
+        num_tokens = call.num_tokens + sum(counts) + sum([len(drafts.siblings) for drafts in made])
+        inline = [drafts for drafts in offered if drafts.tokens]
         room = min(self._max_tokens - num_tokens, MAX_EXTRA_LOGITS - sum(_num_scored(*chunk) for chunk in chunks))
         drafter_counts, inline_counts = (
             iter(counts),
@@ -105,6 +109,10 @@ class PassBuilder:
                 slot = cache.tracker.send_blocks(sequence, state)
             end = state.num_scheduled = start + 1 + num_drafts
             rows.append(VerifyRow(slot, start, end, num_drafts, offset))
+            if drafts and drafts.siblings:
+                drafts.siblings = [each for each in drafts.siblings if each.depth < num_drafts]
+                rows[-1].siblings = tuple((each.depth, offset + each.offset) for each in drafts.siblings)
+                call.num_tokens += len(drafts.siblings)
         for row, drafts in zip(rows, call.drafts, strict=True) if draft_counts else ():
             if drafts and drafts.tokens and row.num_drafts:  # only now are all the tensors known
                 row.draft_offset = sum(map(len, call.tensors)) + len(call.batch.inline_drafts)

@@ -7,7 +7,7 @@ returns, the caller appends its tokens to the sequences and calls `update_from_o
 
 from bisect import insort_left, insort_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import compress
 from operator import add, attrgetter
@@ -141,7 +141,7 @@ class Scheduler:
             requests += [
                 DraftRequest(sequence, True, row.num_drafts)
                 for sequence, row in zip(beside.sequences, beside.batch.rows, strict=True)
-                if row.sample and not (sequence.finished or sequence.prediction)
+                if row.sample and not (sequence.finished or sequence.prediction or row.siblings)
                 if sequence.drafts or not row.num_drafts
                 if len(sequence.forced) <= row.num_drafts + 1 + plan.k  # else the forced text makes a longer round
             ]
@@ -194,10 +194,10 @@ class Scheduler:
         self.in_flight.append(call)
         return call
 
-    def update_from_output(self, hidden_states: Forwarded | None = None) -> None:
+    def update_from_output(self, hidden_states: Forwarded | None = None, sibling_rows: Container[int] = ()) -> None:
         """Retires the oldest pass in flight, whose tokens the caller has appended to the sequences."""
         call, cache, size = self.in_flight.popleft(), self.cache, self.cache.block_size
-        for sequence, row in zip(call.sequences, call.batch.rows, strict=True):
+        for index, (sequence, row) in enumerate(zip(call.sequences, call.batch.rows, strict=True)):
             if sequence.finished:
                 continue
             state, end, length = sequence.target, row.end, len(sequence.tokens)
@@ -213,7 +213,7 @@ class Scheduler:
             if (drafts := sequence.drafts) and self.drafter:
                 if drafts.position != length or drafts.guess != sequence.tokens[-1]:
                     sequence.drafts = None
-                self.drafter.on_verified(sequence)
+                self.drafter.on_verified(sequence, sibling=index in sibling_rows)
         if (suspects := self.suspects["verifier"]) and call.samples:
             suspects.record_success(call.sequences)
         if hidden_states is not None and self.drafter:

@@ -1,6 +1,7 @@
 """A sequence, and how far each worker has computed it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from minedraft.protocol import Forwarded, SamplingParams
 from minedraft.scheduling.prediction import PredictionCursor
@@ -24,6 +25,14 @@ class KVState:
     num_sent_tokens: int = 0
 
 
+class Sibling(NamedTuple):
+    """Another token for the position of a draft."""
+
+    depth: int  # of that draft
+    offset: int  # in the tensor, from the row's first draft
+    probability: float  # by the drafter, given that the draft is wrong
+
+
 @dataclass(slots=True)
 class Drafts:
     """Where a sequence's draft tokens are. The orchestrator does not read those of the drafter."""
@@ -35,6 +44,7 @@ class Drafts:
     guess: int | None = None  # for lookahead drafts: the token that they assume at `position - 1`
     # Inline drafts have these in place of a tensor. Their `confidences` are survivals: each includes those before it.
     tokens: list[int] | None = None
+    siblings: list[Sibling] = field(default_factory=list)  # once a pass has taken the drafts, only those in it
 
 
 @dataclass(slots=True)
@@ -85,6 +95,11 @@ class Sequence:
     def num_omitted(self) -> int:
         """The prompt tokens that the drafter does not see."""
         return self.prompt_length - self.truncated.prompt_length if self.truncated else 0
+
+    @property
+    def takes_siblings(self) -> bool:
+        """The verifier computes no mask and no logprobs for the token after a sibling."""
+        return not (self.sampling.grammar or self.sampling.token_rules or self.sampling.logprobs is not None)
 
     @property
     def awaits_first_token(self) -> bool:

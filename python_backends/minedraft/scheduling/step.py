@@ -34,6 +34,8 @@ class Plan:
     # Prompt tokens that a draft model may compute for each output token. A prompt that needs more is truncated for it.
     prefill_per_token: float = math.inf
     drafter_off: bool = False  # no calls at all, not even to pass hidden states to a draft head
+    num_siblings: int = 0  # that the drafter offers for each draft; `budget` chooses among them
+    sibling_scale: float = 1.0  # turns a sibling's probability into its chance of replacing a rejected draft
 
 
 NO_DRAFTER = Plan(Mode.PLAIN, drafter_off=True)
@@ -65,7 +67,7 @@ class VerifyCall:
     sequences: list[Sequence] = field(default_factory=list)
     drafts: list[Drafts | None] = field(default_factory=list)
     tensors: DraftTensors = field(default_factory=DraftTensors)
-    num_tokens: int = 0  # drafts included
+    num_tokens: int = 0  # drafts and siblings included
     num_drafts: int = 0
     has_prefill: bool = False
     samples: bool = False  # whether any row does

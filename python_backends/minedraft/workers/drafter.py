@@ -22,8 +22,8 @@ class DrafterWorker:
     @torch.inference_mode()
     def draft(self, command: DraftCommand, forwarded: Sequence[Tensor]) -> tuple[DraftOutput, Tensor]:
         started = time.perf_counter()
-        drafts, host_drafts, confidences = self.proposer.propose(command, forwarded)
+        drafts, host_drafts, confidences, siblings = self.proposer.propose(command, forwarded)
         first_drafts = host_drafts[:, 0].tolist() if command.return_first_drafts else []
         # `view` fails for a strided tensor. Triton would read one as dense, without an error.
         flat = (host_drafts if self._to_host else drafts).view(-1)
-        return DraftOutput(confidences, drafts.shape[1], first_drafts, time.perf_counter() - started), flat
+        return DraftOutput(confidences, drafts.shape[1], first_drafts, time.perf_counter() - started, siblings), flat

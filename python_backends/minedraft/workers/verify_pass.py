@@ -26,6 +26,7 @@ from minedraft.sampling.token_rules import Matcher
 from minedraft.sampling.unpacking import unpack_logprobs
 from minedraft.workers.sampler_graphs import SamplerGraphs
 from minedraft.workers.scoring import PromptScores, score_prompts
+from minedraft.workers.siblings import SiblingBatch
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class LaunchedPass:
     grammar_errors: dict[int, str] = field(default_factory=dict)
     prompt_scores: PromptScores | None = None
     hidden_states: Tensor | None = None
+    sibling_rows: list[int] = field(default_factory=list)
     _output: VerifyOutput | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -69,6 +71,7 @@ class LaunchedPass:
         output = VerifyOutput(
             [values[start:end] for start, end in pairwise(starts)], grammar_errors=self.grammar_errors
         )
+        output.sibling_rows = self.sibling_rows
         for index, tokens in enumerate(output.tokens) if NO_TOKEN in values else ():
             if NO_TOKEN in tokens:
                 # Logits that are not finite after a draft only end the row's tokens there: a stop token may come
@@ -124,9 +127,8 @@ class PassLauncher:
                 num_logits = [row.num_scored + count for row, count in zip(rows, num_sampled, strict=True)]
             launched = LaunchedPass(model, rows, [0, *accumulate(num_sampled)], model.record_event())
             self._apply(batch.update)
-            if model.adapters:
-                adapters = [self._adapters.get(row.slot, 0) for row in rows]
-                model.adapters.select(adapters, [row.end - row.start for row in rows], num_logits)
+            siblings = self._sibling_batch(rows, drafts)
+            self._select_adapters(rows, num_logits)
             if batch.inline_drafts:
                 drafts = [*drafts, upload(batch.inline_drafts, self.device)]
             if grammars := self._sampling.grammars:
@@ -145,10 +147,8 @@ class PassLauncher:
             else:
                 inputs = InputBatch.build(self.requests, rows, num_logits, drafts)
                 host_ids = self._download_for_grammars(launched, inputs.input_ids)
-                (logits, hidden_states), logit_rows = (
-                    model.execute(inputs.input_ids, inputs.metadata),
-                    inputs.logit_rows,
-                )
+                output = siblings.execute(inputs) if siblings else model.execute(inputs.input_ids, inputs.metadata)
+                (logits, hidden_states), logit_rows = output, inputs.logit_rows
             if scores:
                 assert logits is not None
                 launched.prompt_scores, logits, logit_rows = score_prompts(
@@ -159,7 +159,7 @@ class PassLauncher:
             tokens = None
             if launched.logit_starts[-1]:
                 slots = repeat_each([row.slot for row in rows], num_sampled)
-                tokens = self._sample(launched, slots, logit_rows, logits, host_ids)
+                tokens = self._sample(launched, slots, logit_rows, logits, host_ids, siblings)
             else:
                 launched.packed = torch.zeros(0, dtype=torch.int32)
             if hidden_states is not None and any(row.return_hidden_states for row in rows):
@@ -183,6 +183,20 @@ class PassLauncher:
         self.requests.apply(update)
         self._sampling.apply(update)
 
+    def _sibling_batch(self, rows: list[VerifyRow], drafts: Sequence[Tensor]) -> SiblingBatch | None:
+        if not (slots := [row.slot for row in rows if row.siblings]):
+            return None
+        if any(slot in self._sampling.grammars or self._sampling.num_logprobs(slot) for slot in slots):
+            raise WorkerError("a row with a grammar or logprobs cannot have siblings")
+        return SiblingBatch(self._model, rows, drafts)
+
+    def _select_adapters(self, rows: list[VerifyRow], num_logits: list[int]) -> None:
+        if self._model.adapters:
+            adapters = [self._adapters.get(row.slot, 0) for row in rows]
+            of_siblings = repeat_each(adapters, [len(row.siblings) for row in rows])
+            lengths, ones = [row.end - row.start for row in rows], [1] * len(of_siblings)
+            self._model.adapters.select(adapters + of_siblings, lengths + ones, num_logits + ones)
+
     def _advance_grammars(self, launched: LaunchedPass) -> None:
         """Gives the previous pass's tokens to their grammars. The device runs this pass's forward meanwhile."""
         if previous := self._previous_with_grammars:
@@ -202,6 +216,7 @@ class PassLauncher:
         rows: LogitRows,
         logits: Tensor | None,
         host_ids: _Download | None,
+        siblings: SiblingBatch | None,
     ) -> Tensor:
         """Samples, accepts, updates the request state and starts the read-back. Returns `Sampler.verify`'s tokens."""
         batch = self._sampling.batch(slots, rows.slots)
@@ -216,6 +231,8 @@ class PassLauncher:
         if launched.grammars:
             rows = self._apply_grammars(launched, rows, logits, host_ids)
         packed = tokens = self._sampler.verify(logits, batch, rows, self.requests.tokens)
+        if siblings:
+            launched.sibling_rows = siblings.accept(self._sampler, tokens, launched.logit_starts, self.requests.tokens)
         if logprobs is not None:
             values, indices = logprobs
             chosen = tokens.index_select(0, indices).clamp_(min=0).long()

@@ -90,6 +90,8 @@ STEPS = _counter(
     "minedraft:steps_total", "Verifier passes submitted, by mode.", "mode", ("plain", "sequential", "parallel", "ahead")
 )
 DRAFTS_MADE = _counter("minedraft:drafted_tokens_total", "Drafts made, whether verified or not.")
+SIBLINGS = _counter("minedraft:verified_siblings_total", "Further tokens verified at the positions of drafts.")
+SIBLINGS_ACCEPTED = _counter("minedraft:accepted_siblings_total", "Siblings that replaced a rejected draft.")
 BATCH_SIZE = _gauge("minedraft:batch_size", "Sequences in each of the two batches.", "batch", ("0", "1"))
 BLOCKS = _gauge("minedraft:kv_blocks", "Blocks in a worker's KV cache.", "worker", _WORKERS)
 BLOCKS_USED = _gauge("minedraft:kv_blocks_used", "Blocks that sequences hold.", "worker", _WORKERS)

@@ -60,6 +60,8 @@ class MetricsRecorder:
         metrics.add(names.DRAFTS, remaining := len(accepted))
         metrics.add(names.DRAFT_TOKENS, call.num_drafts)
         metrics.add(names.ACCEPTED, sum(accepted))
+        metrics.add(names.SIBLINGS, sum([len(row.siblings) for row in rows]))
+        metrics.add(names.SIBLINGS_ACCEPTED, len(output.sibling_rows))
         for position in range(max(row.num_drafts for row in rows)):
             remaining -= accepted.count(position)
             metrics.add(names.ACCEPTED_AT, remaining, str(position))

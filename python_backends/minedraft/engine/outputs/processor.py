@@ -110,7 +110,7 @@ class OutputProcessor:
             sequence.forced, sequence.last_forced = forced, len(sequence.tokens) if forced else sequence.last_forced
         # Before `finish`, so that the last blocks of a finished sequence enter the prefix cache.
         self._scheduler.grammar_queue.update(output.compiling)
-        self._scheduler.update_from_output(hidden_states)
+        self._scheduler.update_from_output(hidden_states, output.sibling_rows)
         for choice in ended:
             self._scheduler.finish(choice.sequence)
 

@@ -59,10 +59,22 @@ class SamplingBackend(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Runs `process` and then `sample`. It overwrites `logits`."""
         self.process(logits, tables, batch, positions, drafts)
-        keys = tables.noise_keys.index_select(0, batch.slots)
-        if batch.random:
-            keys[:, 3].add_(positions)
-        return self.sample(logits, keys)
+        return self.sample(logits, _noise_keys(tables, batch, positions))
+
+    def runners_up(
+        self, scores: Tensor, tables: SamplingTables, batch: SamplingBatch, positions: Tensor, best: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the `count` tokens that `sample` ranks after each row's `best`, and their probabilities without it.
+
+        Both are [rows, count]. `scores` are processed logits, and are overwritten.
+        """
+        keys, tokens, probabilities = _noise_keys(tables, batch, positions), [best], list[Tensor]()
+        for _ in range(count):
+            token, probability = self.sample(scores.scatter_(1, tokens[-1][:, None], -torch.inf), keys)
+            tokens.append(token)
+            # `sample` gives a share of the tokens that are left.
+            probabilities.append(probability * (1 - sum(probabilities)) if probabilities else probability)
+        return torch.stack(tokens[1:], dim=1), torch.stack(probabilities, dim=1)
 
     def process(
         self, logits: Tensor, tables: SamplingTables, batch: SamplingBatch, positions: Tensor, drafts: Tensor | None
@@ -133,6 +145,13 @@ class SamplingBackend(ABC):
         redone = penalize(logits.gather(1, ids), counts[slots[:, None], ids] + 2 * occurrences, penalties)
         self.apply_penalties(logits, counts, slots, penalties)
         logits.scatter_(1, ids, redone)
+
+
+def _noise_keys(tables: SamplingTables, batch: SamplingBatch, positions: Tensor) -> Tensor:
+    keys = tables.noise_keys.index_select(0, batch.slots)
+    if batch.random:
+        keys[:, 3].add_(positions)
+    return keys
 
 
 def count_output_tokens(token_counts: Tensor, slots: Tensor, token_ids: Tensor) -> None:

@@ -11,6 +11,7 @@ _PRIOR_SHARES = [(index + 0.5) / 50 for index in range(BINS)]
 _PRIOR_WEIGHT = 4.0  # in drafts
 _MEMORY = 400  # in rounds
 _THRESHOLD_BINS = (4, 6, 8)
+_SIBLING_MEMORY = 200  # in rejected drafts
 
 
 class AcceptanceModel:
@@ -68,3 +69,17 @@ class AcceptanceModel:
             for accepted, verified, prior in zip(self._accepted, self._verified, _PRIOR_RATES, strict=True)
         )
         self.rate = sum(map(mul, self._drafted, self.calibration)) / sum(self._drafted)
+
+
+class SiblingModel:
+    """`scale` is how often a sibling replaces its rejected draft, over how often the drafter expects that."""
+
+    def __init__(self) -> None:
+        self._accepted = self._expected = 0.0
+        self.scale = 1.0
+
+    def observe(self, probability: float, accepted: bool) -> None:
+        """Learns from one rejected draft. `probability` is the sum over its verified siblings."""
+        kept = 1 - 1 / _SIBLING_MEMORY
+        self._accepted, self._expected = self._accepted * kept + accepted, self._expected * kept + probability
+        self.scale = (self._accepted + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT)

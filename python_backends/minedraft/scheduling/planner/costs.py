@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from minedraft.protocol import Row, WorkerInfo
+from minedraft.protocol import Row, VerifyRow, WorkerInfo
 
 # The pass sizes, in tokens, whose times are learnt. Other sizes are interpolated.
 # Matrix units work on whole tiles of 16 or more rows, so a pass can cost much more with one token past a tile's end.
@@ -49,6 +49,15 @@ class Work(NamedTuple):
             passes += [remaining := remaining - num_drafts.count(depth) for depth in range(1, max(num_drafts))]
             later_reads = sum([row.end * (count - 1) for row, count in zip(rows, num_drafts, strict=True) if count])
         return cls(passes, reads + later_reads, squares / 2 + later_reads)
+
+    @classmethod
+    def of_verifier(cls, rows: Sequence[VerifyRow]) -> "Work":
+        """Like `of`, with the rows' siblings."""
+        (tokens,), reads, pairs = cls.of(rows)
+        for row in rows:
+            if row.siblings:
+                tokens, pairs = tokens + len(row.siblings), pairs + len(row.siblings) * row.end
+        return cls([tokens], reads, pairs)
 
 
 class CostProfile(msgspec.Struct, forbid_unknown_fields=True):

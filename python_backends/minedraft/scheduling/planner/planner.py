@@ -8,7 +8,7 @@ from statistics import fmean
 from minedraft.machine import Device
 from minedraft.protocol import EarlyStop, VerifyOutput, WorkerInfo
 from minedraft.scheduling.draft_truncation import expected_output, omitted_positions
-from minedraft.scheduling.planner.acceptance import AcceptanceModel
+from minedraft.scheduling.planner.acceptance import AcceptanceModel, SiblingModel
 from minedraft.scheduling.planner.costs import CostLearner, CostProfile, Work
 from minedraft.scheduling.planner.forecast import Forecast
 from minedraft.scheduling.scheduler import Scheduler
@@ -20,6 +20,8 @@ _SWITCH_GAIN = 1.03  # a smaller gain is not worth a change of mode
 _REPLAN_STEPS = 4
 _EXTRA_DRAFTS = 2  # beyond the best fixed k, for rows whose confidence stays high
 _EXTRA_PASS_SHARE = 0.05  # of a verifier pass, which the drafter's pass for an extra draft may cost
+_NUM_SIBLINGS = 3  # for each draft; further ones are hardly ever right
+_BEST_SIBLING_SURVIVAL = 0.1  # siblings are asked for if verifying one more token costs fewer tokens than this
 _RETRY_SHARE = 0.02  # of the time in `plain`, spent on checking whether the drafter has become useful
 _RETRY_ROUNDS = 8
 _IDLE_HEAD_SHARE = 0.03  # of a verifier pass, which a head that does not draft may cost on a shared device
@@ -53,7 +55,8 @@ class Planner:
         slowdown = 2.0 if self._shared_device else 1.05
         self.verifier = CostLearner.for_worker(verifier, slowdown)
         self.drafter = CostLearner.for_worker(drafter, slowdown) if drafter else CostLearner((), slowdown)
-        self.acceptance = AcceptanceModel()
+        self.acceptance, self.siblings = AcceptanceModel(), SiblingModel()
+        self._verifies_siblings = verifier.verifies_siblings
         self.current = Plan(Mode.PLAIN)
         self._planned_for = (-1, settings)
         self._steps_since_plan = 0
@@ -101,14 +104,15 @@ class Planner:
         if not any(drafts and not drafts.tokens for drafts in call.drafts):
             self._plain_seconds += output.seconds
             return
-        rows = zip(call.batch.rows, call.drafts, output.tokens, strict=True)
-        self.acceptance.observe(
-            [
-                (drafts.confidences, row.num_drafts, len(tokens) - 1)
-                for row, drafts, tokens in rows
-                if drafts and not drafts.tokens
-            ]
-        )
+        rounds = []
+        for index, (row, drafts, tokens) in enumerate(zip(call.batch.rows, call.drafts, output.tokens, strict=True)):
+            if drafts and not drafts.tokens:
+                by_sibling = index in output.sibling_rows
+                num_accepted = len(tokens) - 1 - by_sibling
+                rounds.append((drafts.confidences, row.num_drafts, num_accepted))
+                if tried := [each.probability for each in drafts.siblings if each.depth == num_accepted]:
+                    self.siblings.observe(sum(tried), by_sibling)
+        self.acceptance.observe(rounds)
         self._plain_seconds = 0
         self._best_trimmed += 0.3 * (call.best_trimmed - self._best_trimmed)
 
@@ -213,7 +217,10 @@ class Planner:
             min_total_gain=decode_rate * draft_pass_seconds / acceptance,
             calibration=self.acceptance.calibration,
         )
-        return Plan(mode, max_k, early_stop, budget, self._prefill_ratio(), self._max_lag(forecast, throughput))
+        plan = Plan(mode, max_k, early_stop, budget, self._prefill_ratio(), self._max_lag(forecast, throughput))
+        if self._verifies_siblings and decode_rate * verify_token_seconds < _BEST_SIBLING_SURVIVAL:
+            return replace(plan, num_siblings=_NUM_SIBLINGS, sibling_scale=self.siblings.scale)
+        return plan
 
     def _max_lag(self, forecast: Forecast, throughput: float) -> float:
         """On a shared device, the drafter's prefill must cost less than drafting saves on the remaining output."""

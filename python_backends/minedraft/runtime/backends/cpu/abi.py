@@ -25,15 +25,20 @@ class Linear(Structure):
 
 
 class AttentionMetadata(Structure):
-    _fields_ = _fields(c_void_p, "positions request_indices block_tables") + _fields(
-        c_int32, "tokens table_width group_stride"
+    _fields_ = (
+        _fields(c_void_p, "positions request_indices block_tables")
+        + _fields(c_int32, "tokens table_width group_stride siblings")
+        + _fields(c_void_p, "sibling_kv")
     )
 
     @classmethod
-    def of(cls, metadata: attention_metadata.AttentionMetadata) -> "AttentionMetadata":
+    def of(
+        cls, metadata: attention_metadata.AttentionMetadata, sibling_kv: torch.Tensor | None = None
+    ) -> "AttentionMetadata":
         addresses = map(address, (metadata.positions, metadata.request_indices, metadata.block_tables))
         group_stride, table_width, _ = metadata.block_tables.stride()
-        return cls(*addresses, len(metadata.positions), table_width, group_stride)
+        sizes = len(metadata.positions), table_width, group_stride, metadata.num_siblings
+        return cls(*addresses, *sizes, address(sibling_kv))
 
 
 class Heads(Structure):
@@ -105,6 +110,7 @@ def declare_functions(library: ctypes.CDLL) -> ctypes.CDLL:
             None,
             [pointer, POINTER(Llama), POINTER(AttentionMetadata), pointer, pointer, pointer, c_int, pointer, pointer],
         ),
+        ("md_store_sibling", None, [pointer, POINTER(Llama), POINTER(AttentionMetadata), c_int]),
         ("md_penalize", None, [pointer, pointer, c_int, c_long, c_int, pointer, c_long, pointer, pointer]),
         ("md_sample", None, [pointer, pointer, c_int, c_long, c_int, pointer, pointer, pointer]),
     ):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from minedraft.protocol import HiddenStateSpec
+from minedraft.runtime.attention_metadata import AttentionMetadata
 from minedraft.runtime.backends.cpu import abi
 from minedraft.runtime.backends.cpu.delta_rule import DeltaNet
 from minedraft.runtime.backends.cpu.families import FamilyOptions
@@ -35,6 +36,8 @@ class NativeLlama:
         self._weights, self._library, self._adapters = weights, library, adapters
         self._kv_cache: list[LayerCache] | None = None
         self._delta_nets: list[DeltaNet] = []
+        self.takes_siblings = not any(layer.delta_net or layer.latent for layer in weights.layers)
+        self._sibling_kv = torch.empty(0)
         self._options = options = FamilyOptions.of(weights.config, weights.layer_config.head_dim)
         self._cos_sin_caches = {
             arguments: _cos_sin_cache(weights, max_model_len, arguments)
@@ -74,6 +77,9 @@ class NativeLlama:
             rows = NativeAdapterRows.of(adapters.tokens), NativeAdapterRows.of(adapters.logits)
             addresses = (addressof(each) if adapters.active else None for each in rows)
             self._native.token_adapters, self._native.logit_adapters = addresses
+        if metadata.num_siblings:
+            _, kv_heads, head_dim, _ = forward_context.kv_cache[0].keys.shape
+            self._sibling_kv.resize_(len(self._layers), metadata.num_siblings, 2, kv_heads, head_dim)
         hidden = self._weights.embedding(tokens).float()
         if self._options.embedding_scale != 1:
             hidden *= self._options.embedding_scale
@@ -82,7 +88,7 @@ class NativeLlama:
         self._library.functions.md_llama(
             self._library.thread_pool,
             self._native,
-            abi.AttentionMetadata.of(metadata),
+            abi.AttentionMetadata.of(metadata, self._sibling_kv),
             abi.address(metadata.committed_ends),
             hidden.data_ptr(),
             metadata.logits_indices.data_ptr(),
@@ -91,6 +97,10 @@ class NativeLlama:
             abi.address(hidden_states),
         )
         return ModelOutput(logits, hidden_states)
+
+    def store_sibling(self, metadata: AttentionMetadata, token_index: int) -> None:
+        native = abi.AttentionMetadata.of(metadata, self._sibling_kv)
+        self._library.functions.md_store_sibling(self._library.thread_pool, self._native, native, token_index)
 
     def _bind(self, kv_cache: list[LayerCache]) -> None:
         """Points each layer at its KV cache or its states, which are allocated after the weights are loaded."""

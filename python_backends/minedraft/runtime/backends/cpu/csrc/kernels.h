@@ -49,12 +49,15 @@ EXPORT void md_quantized_linear(ThreadPool *pool, const Linear *linear, const fl
 int gated_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y);
 int gated_quantized_linear(ThreadPool *pool, const Linear *linear, const float *x, int rows, int activation, float *y);
 
-// A packed batch. The tokens of a sequence are adjacent and in order.
+// A packed batch. The tokens of a sequence are adjacent and in order. So are its siblings, which come after all sequences.
+// A sibling is a second draft for a position. It sees the tokens before that position and itself, and no other token sees it.
 typedef struct {
     const int32_t *positions;        // [tokens]
     const int32_t *request_indices;  // [tokens]: rows of `block_tables`
     const int32_t *block_tables;     // [cache groups][sequences][table_width]
     int32_t tokens, table_width, group_stride;
+    int32_t siblings;   // how many of the last tokens are siblings
+    float *sibling_kv;  // [siblings][keys, values][kv_heads][head_dim] of one layer, rounded to the cache's dtype
 } AttentionMetadata;
 
 // One layer's attention and KV cache. Loads go up to one vector past a block, so a cache must end with spare blocks.
@@ -76,7 +79,7 @@ typedef struct {
     int64_t stride;
 } Heads;
 
-// Writes each token's keys and values to the slot of its position.
+// Writes each token's keys and values to the slot of its position, and each sibling's to `sibling_kv`.
 EXPORT void md_store(ThreadPool *pool, const Attention *attention, const AttentionMetadata *metadata, Heads keys, Heads values);
 
 // Computes attention. `bounds` is NULL, or [tokens][the first and last position seen] in place of the causal window.

@@ -17,6 +17,14 @@ INLINE const int32_t *block_table(const Attention *a, const AttentionMetadata *m
     return metadata->block_tables + (long)a->group * metadata->group_stride + row;
 }
 
+INLINE long kv_width(const Attention *a) { return (long)a->kv_heads * a->head_dim; }
+
+// A token's key, if it is a sibling, or else NULL. Its value is kv_width further on.
+INLINE float *sibling_kv(const Attention *a, const AttentionMetadata *metadata, int token, int kv_head) {
+    const long sibling = token - (metadata->tokens - metadata->siblings);
+    return sibling < 0 ? NULL : metadata->sibling_kv + sibling * 2 * kv_width(a) + kv_head * a->head_dim;
+}
+
 INLINE vf load_cached(const char *p, int dtype) {
     if (dtype == F32) return load(p);
     if (dtype == BF16) return load_bf16(p);

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "kv_cache.h"
+
 #define PIECE 4096  // elements in one task of an elementwise step
 
 typedef struct {
@@ -163,20 +165,26 @@ static void keep_logit_rows(Job *job, float *matrix, long width) {
     job->rows = job->logits_count, job->adapters = job->model->logit_adapters;
 }
 
+// Moves `sibling_kv` from the first layer's part to this layer's.
+static AttentionMetadata layer_metadata(const Llama *model, const Layer *layer, AttentionMetadata metadata) {
+    if (metadata.siblings) metadata.sibling_kv += (layer - model->layers) * metadata.siblings * 2 * kv_width(&layer->attention);
+    return metadata;
+}
+
 // Turns `projected` into the result of attention, in `input`. With `kept`, which has room for two integers for each
 // logit, only the rows that need logits attend.
 static void attend(ThreadPool *pool, Job *job, int32_t *kept) {
     const Layer *layer = job->layer;
     const Attention *a = &layer->attention;
     const Heads queries = {job->projected + gates_width(job), layer->qkv_proj.outputs};
+    AttentionMetadata attending = layer_metadata(job->model, layer, *job->metadata);
     if (layer->latent) {
         store_latents(pool, layer->latent, a, job->metadata, layer->cos_sin_cache, queries);
     } else {
         parallel_for(pool, job->rows, rope_row, job);
         const Heads keys = {queries.data + a->heads * a->head_dim, queries.stride};
-        md_store(pool, a, job->metadata, keys, (Heads){keys.data + a->kv_heads * a->head_dim, keys.stride});
+        md_store(pool, a, &attending, keys, (Heads){keys.data + a->kv_heads * a->head_dim, keys.stride});
     }
-    AttentionMetadata attending = *job->metadata;
     if (kept) {
         const int count = attending.tokens = job->logits_count;
         for (int row = 0; row < count; row++) {
@@ -257,4 +265,14 @@ void md_llama(ThreadPool *pool, const Llama *model, const AttentionMetadata *met
     project(pool, &job, &model->lm_head, model->lm_head_lora, logits, 0);
     if (model->logit_scale != 1 || model->logit_softcap)
         parallel_for(pool, CEIL_DIV(job.rows * model->lm_head.outputs, PIECE), cap_logits_piece, &job);
+}
+
+void md_store_sibling(ThreadPool *pool, const Llama *model, const AttentionMetadata *metadata, int token) {
+    AttentionMetadata alone = *metadata;
+    alone.positions += token, alone.request_indices += token, alone.tokens = 1, alone.siblings = 0;
+    for (const Layer *layer = model->layers; layer < model->layers + model->layer_count; layer++) {
+        const AttentionMetadata of_layer = layer_metadata(model, layer, *metadata);
+        const float *keys = sibling_kv(&layer->attention, &of_layer, token, 0);
+        md_store(pool, &layer->attention, &alone, (Heads){keys}, (Heads){keys + kv_width(&layer->attention)});
+    }
 }

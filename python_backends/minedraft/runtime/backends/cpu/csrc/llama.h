@@ -41,5 +41,9 @@ void rms_norm(const float *x, const float *weight, long count, float epsilon, fl
 // Runs one forward pass. `hidden` holds the embeddings, [tokens][width], and is overwritten. `logits_indices` lists, in
 // ascending order, the tokens whose logits go to logits[logits_count][vocabulary].
 // `hidden_states` receives [tokens][output_count][width]. `committed_ends` is for md_delta_rule.
+// Siblings must have logits, and their `sibling_kv` has a part for each layer. Latent and recurrent layers take no siblings.
 EXPORT void md_llama(ThreadPool *pool, const Llama *model, const AttentionMetadata *metadata, const int32_t *committed_ends, float *hidden,
                      const int32_t *logits_indices, int logits_count, float *logits, float *hidden_states);
+
+// Writes the keys and values of `token`, a sibling in the last pass, to the cache of every layer. They replace the other draft's.
+EXPORT void md_store_sibling(ThreadPool *pool, const Llama *model, const AttentionMetadata *metadata, int token);
