@@ -2,7 +2,7 @@
 """Compare the throughput of this checkout with another's, such as a release, in paired runs.
 
 Both serve the default models with default settings, except that prefix caching is off. Each pair runs the same prompts
-on both, one after the other, and the order alternates.
+on both, one after the other, and the order alternates. Other arguments go to `serve`, for example: -q int4
 """
 
 import argparse
@@ -28,11 +28,11 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 @contextlib.contextmanager
-def serving(checkout: Path) -> Iterator[str]:
+def serving(checkout: Path, serve_flags: list[str]) -> Iterator[str]:
     """Runs a checkout's server on loopback, and yields its gRPC address."""
     flags = "serve --no-enable-prefix-caching --http-port 0 --grpc-port 0 --metrics-port 0"
     environment = {**os.environ, "PYTHONPATH": f"{checkout / 'python_backends'}:{checkout / 'client'}"}
-    command = [sys.executable, "-m", "minedraft", *flags.split()]
+    command = [sys.executable, "-m", "minedraft", *flags.split(), *serve_flags]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             assert process.stdout is not None
@@ -51,18 +51,18 @@ async def throughput(url: str, workload: Workload, prompts: list[Prompt]) -> flo
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("against", type=Path, help="the other checkout")
     parser.add_argument("--dataset", default="built-in", help="a file of prompts; those of up to 128 tokens are used")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--pairs", type=int, nargs="+", default=[16, 8, 5], help="for each concurrency")
-    flags = parser.parse_args()
+    flags, serve_flags = parser.parse_known_args()
     workload, tokenizer = (
         Workload(flags.dataset, 64, 0.0, None, 0, 128, 0),
         AutoTokenizer.from_pretrained(DEFAULT_MODEL),
     )
     rows = []
-    with serving(ROOT) as ours, serving(flags.against.resolve()) as theirs:
+    with serving(ROOT, serve_flags) as ours, serving(flags.against.resolve(), serve_flags) as theirs:
         for url in (ours, theirs):  # so that the planner has seen a request
             asyncio.run(throughput(url, workload, load_prompts(workload, tokenizer, 1, 1024)))
         for concurrency, num_pairs in zip(flags.concurrency, flags.pairs, strict=True):

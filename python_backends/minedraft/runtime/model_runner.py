@@ -21,6 +21,7 @@ from minedraft.runtime.kv_cache import LayerCache
 from minedraft.runtime.layers.lora import Adapters
 from minedraft.runtime.transfer import ComputeStream, CudaEvent, DeviceEvent, to_device
 
+_REPEAT_SECONDS = 0.03  # a size is timed more than twice only while its passes have taken less than this
 _QUICK_PASS_SECONDS = 0.05  # warm-up can always afford a larger pass after one this quick
 _SLOW_PASS_SECONDS = 1.0  # and never after one this slow
 _COMPUTE_BOUND_EXPONENT = 0.7  # time grows at least as this power of the tokens once arithmetic limits a pass
@@ -140,7 +141,7 @@ def time_passes(
         if count > max_tokens or (count > 12 and _can_extrapolate(*timings[-2:])):
             break
         seconds: list[float] = []
-        while len(seconds) < 2 or (len(seconds) < 5 and sum(seconds) < 0.1):
+        while len(seconds) < 2 or (len(seconds) < 5 and sum(seconds) < _REPEAT_SECONDS):
             elapsed, running_fraction = _time_pass(run, count)
             # The other worker may be loading on the same cores. That slows arithmetic in proportion, but hardly
             # slows the reading of the weights, which is all of the first pass's time.
