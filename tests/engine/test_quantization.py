@@ -192,6 +192,22 @@ def test_a_quantised_target_gets_an_int4_drafter_by_default():
         assert (chosen.drafter.dtype, chosen.drafter.quantization) == (dtype, None)
 
 
+@pytest.mark.parametrize(
+    ("flags", "k"),
+    [
+        ("", 5),
+        ("-q awq", 5),
+        ("-q int8", 8),
+        ("-q int4 --mode auto", 8),
+        ("-q int8 --mode sequential", 5),
+        ("-q int8 -k 5", 5),
+        ('-q int8 --speculative-config {"num_speculative_tokens":3}', 3),
+    ],
+)
+def test_auto_drafts_more_by_default_for_a_quantised_target(flags, k):
+    assert deployment("--target-device", "cpu", *flags.split()).engine.num_speculative_tokens == k
+
+
 def test_quantization_is_refused_where_it_cannot_run(tiny_folders, tmp_path, monkeypatch, capsys):
     export = ["export", str(tmp_path), "--model", tiny_folders[0]]
     drafting = [*export, "--draft-model", tiny_folders[1]]

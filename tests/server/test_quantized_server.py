@@ -27,6 +27,13 @@ def test_generate_gives_the_quantised_models_own_tokens(tiny_folders, tiny_oracl
     assert "verifier: loading int4 weights" in result.stderr and "drafter: loading int4 weights" in result.stderr
 
 
+def test_bench_gives_each_mode_the_k_that_serve_would(tiny_folders):
+    pair = ("--model", tiny_folders[0], "-q", "int8", "--target-device", "cpu", "--draft-model", tiny_folders[1])
+    workload = ("--repeats", 1, "--num-prompts", 1, "--output-tokens", 8)
+    result = minedraft("bench", *pair, *workload, "--cases", "auto@1,auto:2@1,sequential@1")
+    assert all(each in result.stdout for each in ("auto k≤8", "auto k≤2", "sequential k=5")), result.stderr
+
+
 def test_a_gguf_file_with_an_fp8_drafter_gives_the_tokens_of_its_dequantised_weights(tmp_path):
     model = models.tiny_model(models.tiny_config(intermediate_size=96, vocab_size=models.VOCAB_SIZE + 1))
     path = gguf_files.write_gguf(model, tmp_path / "tiny.gguf", "Q4_0")

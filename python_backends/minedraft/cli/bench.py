@@ -13,7 +13,7 @@ from minedraft.bench.results import Run
 from minedraft.bench.timeline import write_trace
 from minedraft.bench.workload import Case, Workload
 from minedraft.cli.common import list_of, positive_float, positive_int, report
-from minedraft.cli.deployment import add_deployment_arguments, add_tritonserver_argument, deployment_from
+from minedraft.cli.deployment import add_deployment_arguments, add_tritonserver_argument, default_k, deployment_from
 from minedraft.errors import MineDraftError
 from minedraft.launch.addresses import Addresses
 from minedraft.launch.server import running_server
@@ -157,11 +157,13 @@ def _check_files(arguments: argparse.Namespace) -> None:
 
 def _cases(arguments: argparse.Namespace, peers: list[str]) -> list[Case]:
     """The cases that the flags select, grouped by load. Each peer gets one case for each load."""
-    ks = arguments.ks or [
-        arguments.speculative_config.get("num_speculative_tokens") or EngineSettings().num_speculative_tokens
-    ]
-    if arguments.cases:
-        minedraft_cases = [Case.parse(text, max(ks)) for text in arguments.cases]
+
+    def ks(mode: str) -> list[int]:
+        configured = arguments.speculative_config.get("num_speculative_tokens")
+        return arguments.ks or [configured or default_k(mode, arguments.quantization)]
+
+    if arguments.cases:  # one that names no k is written MODE@N
+        minedraft_cases = [Case.parse(text, max(ks(text.partition("@")[0]))) for text in arguments.cases]
     else:
         loads = [(count, 0.0) for count in arguments.concurrency or ([] if arguments.request_rate else [4])]
         loads += [(0, rate) for rate in arguments.request_rate]
@@ -175,7 +177,7 @@ def _cases(arguments: argparse.Namespace, peers: list[str]) -> list[Case]:
             Case(mode, k, *load)
             for load in loads
             for mode in modes
-            for k in {"plain": [0], "auto": [max(ks)]}.get(mode, ks)
+            for k in {"plain": [0], "auto": [max(ks(mode))]}.get(mode, ks(mode))
         ]
     if unknown := {case.mode for case in minedraft_cases} - set(get_args(ModeName)):
         raise MineDraftError(f"There is no mode '{min(unknown)}'. Choose from {', '.join(get_args(ModeName))}.")

@@ -29,6 +29,7 @@ from minedraft.settings import (
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 _DEFAULTS = EngineSettings()
+_QUANTIZED_AUTO_K = 8  # such a target's int4 drafter is cheap enough for longer rounds
 _FOR_BOTH_WORKERS = (
     "max_model_len",
     "block_size",
@@ -142,7 +143,8 @@ def add_deployment_arguments(
             "-k",
             type=int,
             metavar="K",
-            help=f"draft tokens per round; in auto mode, the maximum (default: {_DEFAULTS.num_speculative_tokens})",
+            help=f"draft tokens per round; in auto mode, the maximum (default: {_DEFAULTS.num_speculative_tokens}, "
+            f"or {_QUANTIZED_AUTO_K} in auto mode with int8 or int4)",
         )
     add(
         "--extra-draft-tokens",
@@ -266,7 +268,17 @@ def deployment_from(arguments: argparse.Namespace, *, placement_mode: str | None
     if flags["draft_vocab_size"] and (method == "ngram" or not quantized):
         raise StartupError(DRAFT_VOCABULARY_REFUSAL)
     k_given = (flags | engine).get("num_speculative_tokens") is not None
-    return replace(deployment, drafter=_worker_settings(flags, "draft_", devices[1]), k_given=k_given)
+    if not k_given:
+        settings = replace(settings, num_speculative_tokens=default_k(settings.mode, verifier.quantization))
+    drafter = _worker_settings(flags, "draft_", devices[1])
+    return replace(deployment, engine=settings, drafter=drafter, k_given=k_given)
+
+
+def default_k(mode: str, quantization: str | None) -> int:
+    """Returns the default of --num-speculative-tokens, given the values of --mode and --quantization."""
+    if mode == "auto" and quantization in get_args(QuantizationName):
+        return _QUANTIZED_AUTO_K
+    return _DEFAULTS.num_speculative_tokens
 
 
 def flags_set(flags: dict[str, Any], names: Iterable[str], prefix: str = "") -> dict[str, Any]:
