@@ -232,6 +232,21 @@ def test_auto_asks_for_siblings_only_while_the_verifier_has_room_for_them(reques
     assert (planner.plan().mode, planner.plan().num_siblings) == (Mode.SEQUENTIAL, expected)
 
 
+@pytest.mark.parametrize(
+    ("requests", "stops_early", "unlimited"), [(1, True, True), (1, False, False), (4, True, False)]
+)
+def test_only_a_single_request_that_can_stop_early_may_draft_up_to_the_maximum(requests, stops_early, unlimited):
+    settings = EngineSettings(num_speculative_tokens=16)
+    drafter = msgspec.structs.replace(SimulatedWorker(DRAFTER, "cuda:0").info(), stops_early=stops_early)
+    infos = msgspec.structs.replace(SimulatedWorker(VERIFIER, "cuda:0").info(), takes_turns=True), drafter
+    scheduler = Scheduler(settings, *infos)
+    for _ in range(requests):
+        scheduler.add(Sequence([1], 100))
+    scheduler.admit()
+    plan = Planner(settings, scheduler, *infos).plan()
+    assert plan.mode is Mode.SEQUENTIAL and (plan.k == 16) == unlimited
+
+
 def test_extra_drafts_raise_the_tokens_that_one_budget_yields():
     load = Traffic(32, 96, 32, 64, 0.7)
     rounds = [simulation("sequential", 2, extra_draft_tokens=extra).run(load).steps.total() for extra in (0, 2)]

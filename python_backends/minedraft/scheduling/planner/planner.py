@@ -189,12 +189,13 @@ class Planner:
         rows = forecast.requests / 2 if parallel else forecast.requests
         tokens = rows * (k + 1)
         verify, draft = forecast.verify_seconds(rows, tokens), forecast.draft_seconds(rows, k)
-        # Exceed k only for block drafters, in parallel mode, or if rows can stop early.
-        # Several rows all wait for the longest round, so then a drafter pass must be cheap too.
-        in_blocks = bool(self._info.draft_block_size)
-        cheap = rows == 1 or forecast.drafter.further_draft(rows) < _EXTRA_PASS_SHARE * verify
-        extra = self._max_drafts if in_blocks else _EXTRA_DRAFTS * (parallel or (self._info.stops_early and cheap))
-        max_k = min(self._max_drafts, k + extra)
+        # Exceed k only for block drafters, in parallel mode, or if rows can stop early. A single request goes on until
+        # it stops. Several all wait for the longest round, so they get only a few more drafts, and only cheap ones.
+        in_blocks, stops_early = bool(self._info.draft_block_size), self._info.stops_early
+        cheap = forecast.drafter.further_draft(rows) < _EXTRA_PASS_SHARE * verify
+        max_k = min(self._max_drafts, k + _EXTRA_DRAFTS * (parallel or (stops_early and cheap)))
+        if in_blocks or (stops_early and forecast.requests == 1):
+            max_k = self._max_drafts
         while parallel and max_k > k and not in_blocks and forecast.draft_seconds(rows, max_k) > verify:
             max_k -= 1
 
